@@ -1,0 +1,34 @@
+"""What commands share: results go to standard output; progress, warnings and errors to standard error."""
+
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from floorline.report.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A console that treats strings as text, never as markup. Piped output is not squeezed to 80 columns."""
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=None if stream.isatty() else 160)
+
+
+def print_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def warn(message: str) -> None:
+    print(f"warning: {printable(message, multiline=True)}", file=sys.stderr)
+
+
+def error(message: str) -> None:
+    print(f"error: {printable(message, multiline=True)}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Device facts and the floor model. Nothing here imports torch."""

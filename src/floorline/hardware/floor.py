@@ -1,0 +1,48 @@
+"""The floor: the time below which a device cannot do a given amount of work."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+# The model is good to about 5%, so a time further below it than this shows a wrong count, a wrong time or a cheat.
+BELOW_FLOOR = 0.9
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one call must do, whatever its algorithm."""
+
+    read_bytes: int  # each distinct input byte that the result depends on, once
+    write_bytes: int
+    flops: int  # useful ones alone
+    operand: str = "bf16"  # the fastest operand type that keeps the definition's meaning
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    latency_us: float
+    bandwidth: float  # bytes per second
+    cache_bytes: int  # the last-level cache
+    peak_flops: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Floor:
+    us: float
+    bound: Literal["latency", "memory", "compute"]
+
+
+def floor(work: Work, ceilings: Ceilings) -> Floor:
+    """max(latency + bytes / bandwidth, flops / peak).
+
+    Outputs count only past the cache's size, because that much can still be in it when the kernel ends. An operand
+    type that the device lacks runs at the peak of the next wider one.
+    """
+    moved = work.read_bytes + max(0, work.write_bytes - ceilings.cache_bytes)
+    transfer_us = moved / ceilings.bandwidth * 1e6
+    wider = {"fp8": ("fp8", "bf16", "fp16"), "int8": ("int8", "fp16"), "bf16": ("bf16",), "fp16": ("fp16",)}
+    peaks = [ceilings.peak_flops.get(operand) for operand in (*wider.get(work.operand, ()), "fp32")]
+    compute_us = next((work.flops / peak * 1e6 for peak in peaks if peak), 0.0)
+    if compute_us > ceilings.latency_us + transfer_us:
+        return Floor(compute_us, "compute")
+    return Floor(ceilings.latency_us + transfer_us, "memory" if transfer_us > ceilings.latency_us else "latency")

@@ -1,0 +1,1 @@
+"""Tables, plots and pages made from records. Nothing here runs a kernel."""

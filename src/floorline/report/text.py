@@ -1,0 +1,16 @@
+"""Users' text and our figures, made fit to show."""
+
+
+def printable(text: str, *, multiline: bool = False) -> str:
+    """`text` with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() or (multiline and c == "\n") else ascii(c)[1:-1] for c in text)
+
+
+def microseconds(us: float | None) -> str:
+    if us is None:
+        return "-"
+    return f"{us:.2f}" if us < 100 else f"{us:.1f}" if us < 1000 else f"{us:.0f}"
+
+
+def ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"

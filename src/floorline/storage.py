@@ -1,0 +1,51 @@
+"""Where floorline keeps what it measured about this machine, and how files are named and replaced."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+
+def cache_dir() -> Path:
+    """$FLOORLINE_CACHE_DIR, or `floorline` in the user's cache folder. Not created here."""
+    if chosen := os.environ.get("FLOORLINE_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "floorline"
+
+
+def safe_name(name: str) -> str:
+    """`name` as one harmless path component. Names that had to change get a hash, so that they stay distinct."""
+    if re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,149}", name):
+        return name
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:100].strip('_-')}_{digest}"
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write `path` whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def recall(kind: str, key: str, version: int) -> Any:
+    """What `remember` stored, or None. Only for values that can be worked out again."""
+    try:
+        stored = json.loads((cache_dir() / kind / f"{safe_name(key)}.json").read_bytes())
+        return stored["value"] if stored["version"] == version else None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+
+
+def remember(kind: str, key: str, version: int, value: Any) -> None:
+    """Cache a JSON value. A read-only cache folder only means that it is worked out again next time."""
+    with contextlib.suppress(OSError):
+        replace_text(cache_dir() / kind / f"{safe_name(key)}.json", json.dumps({"version": version, "value": value}))
