@@ -1,0 +1,9 @@
+"""The kernel library's public names."""
+
+from floorline.kernels.gdn_decode.op import gdn_decode
+from floorline.kernels.gemm.op import gemm
+from floorline.kernels.rmsnorm.op import rmsnorm
+from floorline.kernels.runtime.scope import use
+from floorline.kernels.runtime.warmup import warmup
+
+__all__ = ["gdn_decode", "gemm", "rmsnorm", "use", "warmup"]

@@ -25,6 +25,11 @@ class Ceilings:
     cache_bytes: int  # the last-level cache
     peak_flops: Mapping[str, float]
 
+    def peak(self, operand: str) -> float:
+        """An operand type that the device lacks runs at the peak of the next wider one."""
+        wider = {"fp8": "fp16", "int8": "fp16"}.get(operand, "fp32")
+        return self.peak_flops.get(operand) or self.peak_flops.get(wider) or self.peak_flops["fp32"]
+
 
 @dataclass(frozen=True)
 class Floor:
@@ -35,14 +40,11 @@ class Floor:
 def floor(work: Work, ceilings: Ceilings) -> Floor:
     """max(latency + bytes / bandwidth, flops / peak).
 
-    Outputs count only past the cache's size, because that much can still be in it when the kernel ends. An operand
-    type that the device lacks runs at the peak of the next wider one.
+    Outputs count only past the cache's size, because that much can still be in it when the kernel ends.
     """
     moved = work.read_bytes + max(0, work.write_bytes - ceilings.cache_bytes)
     transfer_us = moved / ceilings.bandwidth * 1e6
-    wider = {"fp8": ("fp8", "bf16", "fp16"), "int8": ("int8", "fp16"), "bf16": ("bf16",), "fp16": ("fp16",)}
-    peaks = [ceilings.peak_flops.get(operand) for operand in (*wider.get(work.operand, ()), "fp32")]
-    compute_us = next((work.flops / peak * 1e6 for peak in peaks if peak), 0.0)
+    compute_us = work.flops / ceilings.peak(work.operand) * 1e6
     if compute_us > ceilings.latency_us + transfer_us:
         return Floor(compute_us, "compute")
     return Floor(ceilings.latency_us + transfer_us, "memory" if transfer_us > ceilings.latency_us else "latency")

@@ -1,0 +1,86 @@
+"""What a family's `cases.py` is made of: how to build inputs, and who is timed on them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from floorline.kernels import registry
+from floorline.kernels.family import Axes, Builtin, Signature
+
+Inputs = Mapping[str, Any]  # by the signature's names
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A contender, ready to run on one set of input tensors. Only `call` is timed."""
+
+    call: Callable[[], Any]  # returns the outputs in the signature's order
+    reset: Callable[[], object] | None = None  # refreshes private copies of inputs that `call` overwrites
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    prepare: Callable[[Inputs], Prepared]
+    package: str | None = None  # the module that must be installed; `prepare` imports it
+    on_cpu: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable[[Shapes, torch.Generator], dict[str, torch.Tensor]]  # realistic values, before any dtype cast
+    reference: Callable[..., Any]  # takes inputs by name; returns unrounded outputs
+    ours: Callable[[Inputs], Callable[[], Any]]  # binds the public op, so that host cost is the op's alone
+    peers: tuple[Contender, ...]
+    variants: tuple[Contender, ...] = ()  # other ways to call our op, shown but not scored
+
+
+def case_of(signature: Signature) -> Case:
+    return registry.module(signature.family, "cases").CASES[signature.name]
+
+
+def normal(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    return torch.randn(shape, generator=generator, device=generator.device)
+
+
+def uniform(shape: tuple[int, ...], low: float, high: float, generator: torch.Generator) -> torch.Tensor:
+    return low + (high - low) * torch.rand(shape, generator=generator, device=generator.device)
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    return getattr(torch, "float4_e2m1fn_x2" if name == "float4_e2m1" else name)
+
+
+def build_inputs(builtin: Builtin, axes: Axes, generator: torch.Generator) -> dict[str, Any]:
+    """A built-in definition's inputs, on the generator's device. `axes` may override its constants too."""
+    values = case_of(builtin.signature).build(builtin.signature.shapes({**builtin.constants, **axes}), generator)
+    return {name: value.to(torch_dtype(builtin.dtypes[name])) for name, value in values.items()} | dict(builtin.scalars)
+
+
+def meta_inputs(builtin: Builtin, axes: Axes) -> dict[str, Any]:
+    """The same without memory, for planning and compiling."""
+    shapes = builtin.signature.shapes({**builtin.constants, **axes})
+    return {
+        t.name: torch.empty(shapes[t.name], dtype=torch_dtype(builtin.dtypes[t.name]), device="meta")
+        for t in builtin.signature.inputs
+        if t.axes is not None
+    } | dict(builtin.scalars)
+
+
+def compiled_peers(function: Callable[..., Any]) -> tuple[Contender, ...]:
+    """`function` under torch.compile, by its heuristics and by its own tuning, specialised to each shape."""
+
+    def contender(name: str, mode: str) -> Contender:
+        def prepare(inputs: Inputs) -> Prepared:
+            compiled = torch.compile(function, mode=mode, dynamic=False, fullgraph=True)
+            # One graph per shape and mode; past the default limit of 8, Dynamo would refuse to make more.
+            with torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096):
+                compiled(**inputs)
+            return Prepared(lambda: compiled(**inputs))
+
+        return Contender(name, prepare)
+
+    return contender("torch.compile", "default"), contender("torch.compile autotuned", "max-autotune-no-cudagraphs")

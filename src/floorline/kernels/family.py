@@ -1,0 +1,87 @@
+"""What a family's `spec.py` is made of: signatures, their cost and tolerance, and the built-in definitions."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from floorline.hardware.floor import Work
+
+# Bytes per element, by the dtype names of the Trace format. An axis along packed FP4 data counts bytes.
+ITEM_BYTES = {
+    **dict.fromkeys(("float64", "int64"), 8),
+    **dict.fromkeys(("float32", "int32"), 4),
+    **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1", "int8", "uint8", "bool"), 1),
+}
+FLOATS = ("bfloat16", "float16", "float32")
+
+Axes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Every element must have |error| <= element * (|ref| + rms(ref)), and every row (the last axis) a relative L2
+    error of at most `row`. Both scale with the reference, so zeros never pass for small outputs."""
+
+    element: float
+    row: float
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    axes: tuple[str, ...] | None  # None for a Python scalar
+    dtypes: tuple[str, ...]  # those that the kernel takes; the built-in definitions use the first
+    description: str
+    aliases: tuple[str, ...] = ()
+    optional: bool = False  # a definition may leave it out
+    like: str | None = None  # the argument whose dtype it must share
+
+
+@dataclass(frozen=True)
+class Signature:
+    """One way of calling an op, as a Trace definition sees it."""
+
+    family: str
+    name: str
+    op_type: str
+    axes: Mapping[str, str]  # name -> description
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+    flops: Callable[[Axes], int]
+    tolerances: Mapping[str, Tolerance]
+    operand: str = "fp32"
+    constraints: tuple[str, ...] = ()
+
+    def shapes(self, axes: Axes) -> dict[str, tuple[int, ...]]:
+        tensors = (*self.inputs, *self.outputs)
+        return {t.name: tuple(axes[axis] for axis in t.axes) for t in tensors if t.axes is not None}
+
+    def work(self, axes: Axes, dtypes: Mapping[str, str]) -> Work:
+        """Each tensor named in `dtypes` is moved once, whole."""
+        size = {n: math.prod(shape) * ITEM_BYTES[dtypes[n]] for n, shape in self.shapes(axes).items() if n in dtypes}
+        read, written = (sum(size.get(t.name, 0) for t in side) for side in (self.inputs, self.outputs))
+        return Work(read, written, self.flops(axes), self.operand)
+
+
+@dataclass(frozen=True)
+class Builtin:
+    """A definition of the built-in set, with its workloads."""
+
+    name: str
+    description: str
+    signature: Signature
+    constants: Axes
+    workloads: Sequence[Axes]  # runtime axes; a shape that was captured several times is repeated
+    published: bool  # whether the shapes are the published ones, or reconstructed from serving code
+    scalars: Mapping[str, float] = field(default_factory=dict)
+    dtype: str | None = None  # in place of the signature's first choice, for every tensor that takes it
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """The dtype of each argument that the definition has."""
+        return {
+            t.name: self.dtype if self.dtype in t.dtypes else t.dtypes[0]
+            for t in (*self.signature.inputs, *self.signature.outputs)
+            if t.axes is not None or t.name in self.scalars
+        }

@@ -1,0 +1,135 @@
+"""The public call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.gdn_decode import plan, reference
+from floorline.kernels.runtime.dispatch import Op, Result, split_out
+from floorline.kernels.runtime.slot import FLOATS, require_number
+
+
+def gdn_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor | None,
+    A_log: Tensor,
+    a: Tensor,
+    dt_bias: Tensor,
+    b: Tensor,
+    scale: float | None = None,
+    *,
+    state_indices: Tensor | None = None,
+    inplace: bool = False,
+    out: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """One Gated DeltaNet step for each of B sequences. Returns `(output, new_state)`.
+
+    For value head h, with q and k from head h // (Hv / H) and S the head's state, in fp32:
+
+        S = exp(-exp(A_log[h]) * softplus(a + dt_bias[h])) * S
+        S = S + outer(sigmoid(b) * (v - S @ k), k)
+        output = scale * (S @ q)
+
+    Args:
+        q, k: [B, 1, H, K], bf16, fp16 or fp32; K is at most 1024. They are not normalised here.
+        v: [B, 1, Hv, V], of q's dtype; Hv is a multiple of H. `output` has its shape and dtype.
+        state: [B, Hv, V, K] fp32, or None for zeros. With `state_indices`, a pool [slots, Hv, V, K].
+        A_log, dt_bias: [Hv], any of the three dtypes.
+        a, b: [B, 1, Hv], any of the three dtypes.
+        scale: None or 0 means K^-0.5.
+        state_indices: [B] int32 or int64, each sequence's slot in the pool. An index outside the pool, such as -1,
+            marks padding: that row's results are zeros and no slot is read or written.
+        inplace: write the new state over the old one and return `state` itself. Slots must then be distinct.
+            Otherwise `new_state` is [B, Hv, V, K] and no input changes.
+        out: `output`, or `(output, new_state)`, to write into.
+
+    The first dimension may have any stride, so views of a packed projection or of a padded pool are read in place.
+    The others must be contiguous.
+    """
+    output, new_state = (None, None) if out is None else split_out(out, 2)
+    if inplace:
+        if new_state is not None and new_state is not state:
+            raise ValueError("out[1]: with inplace=True the new state goes into `state`")
+        new_state = state
+    tensors: list[Any] = [q, k, v, state, A_log, a, dt_bias, b, state_indices, output, new_state, None]
+    _OP(tensors, (scale, bool(inplace)))
+    return tensors[9], tensors[10]
+
+
+def _check(t: Any) -> None:
+    t.q.require(["B", 1, "H", "K"], FLOATS, packed=2)
+    batch, _, heads, key_size = t.q.shape
+    if heads == 0 or not 0 < key_size <= plan.MAX_KEY_SIZE:
+        raise ValueError(f"q: needs at least one head of size 1 to {plan.MAX_KEY_SIZE}, got {heads} of size {key_size}")
+    t.k.require(t.q.shape, [t.q.dtype], packed=2)
+    t.v.require([batch, 1, "Hv", "V"], [t.q.dtype], packed=2)
+    _, _, value_heads, value_size = t.v.shape
+    if value_heads == 0 or value_heads % heads or value_size == 0:
+        raise ValueError(
+            f"v: needs a multiple of q's {heads} heads, none empty, got {value_heads} of size {value_size}"
+        )
+    for parameter in (t.A_log, t.dt_bias):
+        parameter.require([value_heads], FLOATS)
+    for gate in (t.a, t.b):
+        gate.require([batch, 1, value_heads], FLOATS)
+    if t.state_indices:
+        t.state_indices.require([batch], [torch.int32, torch.int64], packed=0)
+    if t.state:
+        t.state.require(
+            ["slots" if t.state_indices else batch, value_heads, value_size, key_size], [torch.float32], packed=3
+        )
+    elif t.inplace or t.state_indices:
+        raise ValueError("state: is None, but inplace=True and state_indices need one")
+    if t.scale is not None:
+        require_number("scale", t.scale)
+
+
+def _results(t: Any) -> list[Result]:
+    state_shape = t.state.shape if t.inplace else (t.v.shape[0], t.v.shape[2], t.v.shape[3], t.k.shape[3])
+    return [(t.v.shape, t.v.dtype), (state_shape, torch.float32)]
+
+
+def _problem(t: Any) -> plan.Problem:
+    t.output.require(t.v.shape, FLOATS, packed=2)
+    t.new_state.require(t.new_state.shape, FLOATS, packed=3)
+    batch, _, value_heads, value_size = t.v.shape
+    return plan.Problem(batch, value_heads, value_size, t.k.shape[3])
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
+    from floorline.kernels.gdn_decode import portable
+
+    return portable.launches(problem, chosen, t)
+
+
+def _reference(t: Any) -> None:
+    inputs = {name: getattr(t, name) for name in ("q", "k", "v", "state", "A_log", "a", "dt_bias", "b", "scale")}
+    if t.state_indices is None:
+        output, new_state = reference.gdn_decode(**inputs)
+    else:
+        output, new_state = reference.gdn_decode_pooled(t.state_indices, t.inplace, **inputs)
+    t.output.copy_(output)
+    t.new_state.copy_(new_state)
+
+
+_OP = Op(
+    name="gdn_decode",
+    inputs={
+        **dict.fromkeys(("q", "k", "v"), "Tensor"),
+        "state": "Tensor?",
+        **dict.fromkeys(("A_log", "a", "dt_bias", "b"), "Tensor"),
+        "state_indices": "Tensor?",
+    },
+    outputs=("output", "new_state"),
+    options={"scale": "float?", "inplace": "bool"},
+    in_place={"new_state": "state"},
+    check=_check,
+    results=_results,
+    problem=_problem,
+    planner=plan,
+    launches=_launches,
+    reference=_reference,
+)

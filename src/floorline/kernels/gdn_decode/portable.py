@@ -1,0 +1,86 @@
+"""One pass over the state, in registers.
+
+The kernel is a copy with 7 FLOPs per element on the way, so small batches are bound by one trip to memory and large
+ones by bandwidth. Every load is issued before any is used, and the new state is stored before the output's reduction.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from floorline.kernels.gdn_decode.plan import Plan, Problem
+from floorline.kernels.parts.gates import log_decay
+from floorline.kernels.planning import ceil_div, next_power_of_2
+from floorline.kernels.runtime.launch import Launch
+
+
+@triton.jit
+def _row_sum(tile):
+    return tl.sum(tl.sum(tile, 1, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit(
+    do_not_specialize=["slots", "a_stride", "b_stride", "index_stride"],
+    do_not_specialize_on_alignment=["A_log", "a", "dt_bias", "b", "indices"],
+)
+def gdn_decode_kernel(
+    state, q, k, v, A_log, a, dt_bias, b, indices, output, new_state,
+    scale, slots, state_stride, q_stride, k_stride, v_stride, a_stride, b_stride, index_stride, output_stride,
+    new_state_stride,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, V: tl.constexpr, K: tl.constexpr, IN_PLACE: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    TILES: tl.constexpr = (V + ROWS - 1) // ROWS
+    program = tl.program_id(0).to(tl.uint32)
+    sequence = (program // (TILES * HEADS)).to(tl.int64)
+    head = (program // TILES % HEADS).to(tl.int32)
+    # The tile is [rows, chunks, LANES threads of 4 columns]: a row's sum needs log2(LANES) shuffles.
+    row = (program % TILES).to(tl.int32) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    lane_columns = tl.max_contiguous(tl.arange(0, 4 * LANES), 4)
+    column = tl.arange(0, WIDTH // (4 * LANES))[None, :, None] * (4 * LANES) + lane_columns[None, None, :]
+    row_inside = (row < V) | (V % ROWS == 0)
+    inside = row_inside & (column < K)
+    cell = (head * V + row) * K + column
+
+    slot = sequence
+    live = True
+    if indices is not None:
+        slot = tl.load(indices + sequence * index_stride).to(tl.int64)
+        live = (slot >= 0) & (slot < slots)
+    # Loaded at the tile's shape, so that they arrive in the state's register layout and skip shared memory.
+    across = head // GROUP * K + column + 0 * row
+    key = tl.load(k + sequence * k_stride + across, column < K, 0.0)
+    query = tl.load(q + sequence * q_stride + across, column < K, 0.0)
+    value = tl.load(v + sequence * v_stride + head * V + row, row_inside, 0.0)
+    step, strength = tl.load(a + sequence * a_stride + head), tl.load(b + sequence * b_stride + head)
+    log_rate, bias = tl.load(A_log + head), tl.load(dt_bias + head)
+    if state is not None:
+        old = tl.load(state + slot * state_stride + cell, inside & live, 0.0)
+    else:
+        old = tl.zeros(cell.shape, tl.float32)
+
+    key, query = key.to(tl.float32), query.to(tl.float32)
+    decay = tl.exp(log_decay(step, log_rate, bias))
+    update = tl.sigmoid(strength.to(tl.float32)) * (value.to(tl.float32) - decay * _row_sum(old * key))
+    new = decay * old + update * key
+    if IN_PLACE:
+        tl.store(new_state + slot * new_state_stride + cell, new, inside & live)
+    else:
+        tl.store(new_state + sequence * new_state_stride + cell, tl.where(live, new, 0.0), inside)
+    result = scale * _row_sum(new * query)
+    tl.store(output + sequence * output_stride + head * V + row, tl.where(live, result, 0.0), row_inside)
+
+
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
+    heads, value_size, key_size = problem.value_heads, problem.value_size, problem.key_size
+    strided = (t.state, t.q, t.k, t.v, t.a, t.b, t.state_indices, t.output, t.new_state)
+    arguments = (
+        *(t.state, t.q, t.k, t.v, t.A_log, t.a, t.dt_bias, t.b, t.state_indices, t.output, t.new_state),
+        *(float(t.scale or key_size**-0.5), t.state.shape[0] if t.state else 0),
+        *(slot.strides[0] if slot else 0 for slot in strided),
+        *(heads, heads // t.q.shape[2], value_size, key_size, t.inplace),
+        *(plan.rows, max(next_power_of_2(key_size), 4 * plan.lanes), plan.lanes),
+    )
+    grid = (problem.length * heads * ceil_div(value_size, plan.rows), 1, 1)
+    return [Launch(gdn_decode_kernel, grid, arguments, {"num_warps": plan.warps})]

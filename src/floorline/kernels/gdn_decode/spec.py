@@ -1,0 +1,57 @@
+"""The published definition, its shapes, cost and tolerance."""
+
+from floorline.kernels.family import FLOATS, Argument, Builtin, Signature, Tolerance
+
+_QK = ("batch_size", "seq_len", "num_q_heads", "head_size")
+_V = ("batch_size", "seq_len", "num_v_heads", "head_size")
+_GATE = ("batch_size", "seq_len", "num_v_heads")
+_STATE = ("batch_size", "num_v_heads", "head_size", "head_size")
+_PARAMETER = ("float32", "bfloat16", "float16")
+
+GDN_DECODE = Signature(
+    family="gdn_decode",
+    name="gdn_decode",
+    op_type="gdn",
+    axes={
+        "batch_size": "Sequences that each decode one token.",
+        "seq_len": "Tokens per sequence.",
+        "num_q_heads": "Query heads.",
+        "num_k_heads": "Key heads.",
+        "num_v_heads": "Value heads, each with its own state.",
+        "head_size": "Width of a query, key or value head.",
+    },
+    constraints=("seq_len == 1", "num_k_heads == num_q_heads", "num_v_heads % num_q_heads == 0"),
+    inputs=(
+        Argument("q", _QK, FLOATS, "Queries.", ("query",)),
+        Argument("k", ("batch_size", "seq_len", "num_k_heads", "head_size"), FLOATS, "Keys.", ("key",), like="q"),
+        Argument("v", _V, FLOATS, "Values.", ("value",), like="q"),
+        Argument("state", _STATE, ("float32",), "The state, indexed [v, k].", ("initial_state",), optional=True),
+        Argument("A_log", ("num_v_heads",), _PARAMETER, "Log of each head's decay rate.", ("a_log",)),
+        Argument("a", _GATE, FLOATS, "The token's time step, before bias and softplus."),
+        Argument("dt_bias", ("num_v_heads",), _PARAMETER, "Added to a."),
+        Argument("b", _GATE, FLOATS, "The token's write strength, before the sigmoid."),
+        Argument("scale", None, ("float32",), "Multiplies the output.", ("sm_scale",), optional=True),
+    ),
+    outputs=(
+        Argument("output", _V, FLOATS, "The new state applied to the query.", ("out", "o"), like="q"),
+        Argument("new_state", _STATE, ("float32",), "The state after this token.", ("final_state",)),
+    ),
+    flops=lambda n: 7 * n["batch_size"] * n["num_v_heads"] * n["head_size"] ** 2,
+    # The output may be one bf16 step off. The state is fp32 throughout, and errors in it compound over a sequence.
+    tolerances={"output": Tolerance(element=1e-2, row=3e-3), "new_state": Tolerance(element=1e-5, row=1e-5)},
+)
+
+_CAPTURES = {1: 10, 4: 8, 8: 7, 16: 7, 32: 7, 48: 7, 64: 8}  # batch size -> published workloads
+
+SIGNATURES = (GDN_DECODE,)
+BUILTINS = (
+    Builtin(
+        name="gdn_decode_qk4_v8_d128_k_last",
+        description="One Gated DeltaNet decode step of Qwen3-Next, on one of four tensor-parallel ranks.",
+        signature=GDN_DECODE,
+        constants={"seq_len": 1, "num_q_heads": 4, "num_k_heads": 4, "num_v_heads": 8, "head_size": 128},
+        workloads=[{"batch_size": size} for size, count in _CAPTURES.items() for _ in range(count)],
+        published=True,
+        scalars={"scale": 128**-0.5},
+    ),
+)

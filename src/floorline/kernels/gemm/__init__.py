@@ -1,0 +1,1 @@
+"""Dense matrix product with the weights stored row by row."""

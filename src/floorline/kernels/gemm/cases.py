@@ -1,0 +1,26 @@
+"""Inputs and peers."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal
+from floorline.kernels.gemm import reference
+from floorline.kernels.gemm.op import gemm
+
+
+def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    return {"A": normal(shapes["A"], generator), "B": normal(shapes["B"], generator) * max(shapes["B"][1], 1) ** -0.5}
+
+
+def _ours(inputs: Inputs) -> Callable[[], torch.Tensor]:
+    return functools.partial(gemm, inputs["A"], inputs["B"])
+
+
+def _torch_mm(inputs: Inputs) -> Prepared:
+    a, b = inputs["A"], inputs["B"].t()
+    return Prepared(lambda: torch.mm(a, b))
+
+
+CASES = {"gemm": Case(_build, reference.gemm, _ours, (Contender("cuBLAS", _torch_mm),))}

@@ -1,0 +1,74 @@
+"""The public call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.gemm import plan, reference
+from floorline.kernels.runtime.dispatch import Op
+
+MAX_SIZE = 2**31 - 2**10  # of M, N and K; tile coordinates are 32-bit
+
+
+def gemm(A: Tensor, B: Tensor, *, out: Tensor | None = None, workspace: Tensor | None = None) -> Tensor:
+    """`A @ B.T`, summed in fp32 and rounded once.
+
+    Args:
+        A: [M, K], bf16 or fp16. Any size may be 0.
+        B: [N, K], of A's dtype, as `torch.nn.Linear` stores its weight.
+        out: [M, N], to write into. It must not overlap A or B.
+        workspace: uint8 scratch memory, in place of allocating it. Only products with few outputs and a long K use any.
+
+    Rows must be contiguous and may have any stride. The fastest kernels need every row to start at an address
+    divisible by 16.
+    """
+    return _OP([A, B, out, workspace], ())[2]
+
+
+def _check(t: Any) -> None:
+    t.A.require(["M", "K"], [torch.bfloat16, torch.float16])
+    t.B.require(["N", t.A.shape[1]], [t.A.dtype])
+    for slot in (t.A, t.B):
+        if max(slot.shape) > MAX_SIZE:
+            raise ValueError(f"{slot.name}: no dimension may exceed {MAX_SIZE}, got {list(slot.shape)}")
+
+
+def _problem(t: Any) -> plan.Problem:
+    aligned = all(
+        not slot.misalignment and slot.strides[0] % 8 == 0 and slot.strides[0] >= slot.shape[1] > 0
+        for slot in (t.A, t.B, t.C)
+    )
+    return plan.Problem(t.A.shape[0], t.B.shape[0], t.B.shape[1], aligned)
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
+    if chosen.implementation == "hopper":
+        from floorline.kernels.gemm.hopper import launches
+    else:
+        from floorline.kernels.gemm.portable import launches
+    return launches(problem, chosen, t)
+
+
+def _trial(device: torch.device) -> Callable[[], Tensor]:
+    """Ragged in every dimension, with more tiles than SMs and more steps than stages."""
+    generator = torch.Generator(device).manual_seed(0)
+    A, B = (torch.randn(rows, 520, generator=generator, device=device, dtype=torch.bfloat16) for rows in (2100, 2120))
+    return lambda: gemm(A, B)
+
+
+_OP = Op(
+    name="gemm",
+    inputs={"A": "Tensor", "B": "Tensor"},
+    outputs=("C",),
+    options={},
+    in_place={},
+    check=_check,
+    results=lambda t: [((t.A.shape[0], t.B.shape[0]), t.A.dtype)],
+    problem=_problem,
+    planner=plan,
+    launches=_launches,
+    reference=lambda t: reference.gemm(A=t.A, B=t.B, out=t.C),
+    trial=_trial,
+)

@@ -1,0 +1,113 @@
+"""Choosing a launch plan: from the user's tuning table, else from the shipped one, else by arithmetic.
+
+A family's `plan.py` is its planner. It defines
+    Problem                          a frozen dataclass; `length` is the size that varies between a server's calls
+    Plan                             a frozen dataclass with an `implementation`; any plan is right for any length
+    default(problem, device)         the plan that arithmetic gives
+    portable(problem, device)        the same without Gluon; only where `default` can give a `hopper` plan
+    candidates(problem, device)      the plans that `floorline tune` tries
+    workspace_bytes(problem, plan)   the scratch memory that a call needs
+"""
+
+import dataclasses
+import functools
+import json
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from floorline.errors import InputError
+from floorline.hardware.device import Device
+from floorline.jsonfile import read_json
+from floorline.storage import cache_dir, replace_text, safe_name
+
+TABLE_VERSION = 1
+
+Table = dict[str, dict[int, Any]]  # problem key -> tuned length -> plan
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def describe(value: Any) -> str:
+    """A problem or a plan as `name=value ...`."""
+    return " ".join(f"{name}={field}" for name, field in dataclasses.asdict(value).items())
+
+
+def problem_key(problem: Any) -> str:
+    return describe(problem).removeprefix(f"length={problem.length} ")
+
+
+def shipped_table(planner: ModuleType, device: Device) -> Path:
+    return Path(str(planner.__file__)).with_name(f"tuned-{safe_name(device.short_name)}.json")
+
+
+def user_table(planner: ModuleType, device: Device) -> Path:
+    return cache_dir() / "tuned" / planner.__name__.split(".")[-2] / shipped_table(planner, device).name
+
+
+def _ignore(cause: str) -> None:
+    warnings.warn(f"{cause}; using the default plan. `floorline tune` writes a new table.", stacklevel=1)
+
+
+@functools.cache
+def read_table(planner: ModuleType, path: Path) -> Table:
+    """Empty if the file is absent, and with a warning if it is damaged or was written for other kernels."""
+    if not path.exists():
+        return {}
+    try:
+        stored = read_json(path).value
+        if stored["version"] != TABLE_VERSION:
+            raise InputError(f"{path}: table version {stored['version']!r} is not {TABLE_VERSION}")
+        return {
+            key: {int(length): planner.Plan(**plan) for length, plan in plans.items()}
+            for key, plans in stored["plans"].items()
+        }
+    except InputError as error:
+        _ignore(str(error))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        _ignore(f"{path}: not a tuning table for these kernels ({error})")
+    return {}
+
+
+def write_table(path: Path, device: Device, table: Table) -> None:
+    def entries(plans: dict[int, Any]) -> str:
+        return ",\n".join(f'    "{n}": {json.dumps(dataclasses.asdict(plan))}' for n, plan in sorted(plans.items()))
+
+    # One plan a line, so that a new tuning run reads well as a diff.
+    body = ",\n".join(f"  {json.dumps(key)}: {{\n{entries(plans)}\n  }}" for key, plans in sorted(table.items()))
+    replace_text(
+        path, f'{{"version": {TABLE_VERSION}, "device": {json.dumps(device.name)}, "plans": {{\n{body}\n}}}}\n'
+    )
+    read_table.cache_clear()
+
+
+def _tuned(planner: ModuleType, device: Device, problem: Any) -> list[tuple[Path, dict[int, Any]]]:
+    paths = (user_table(planner, device), shipped_table(planner, device)) if device.is_gpu else ()
+    return [(path, read_table(planner, path).get(problem_key(problem), {})) for path in paths]
+
+
+def choose(planner: ModuleType, problem: Any, device: Device) -> Any:
+    """The plan tuned for the next length up. A table speaks only for lengths within a quarter of a tuned one."""
+    for path, plans in _tuned(planner, device, problem):
+        length = min((n for n in plans if 0.75 * n <= problem.length <= n), default=None)
+        if length is None:
+            continue
+        known = planner.candidates(dataclasses.replace(problem, length=length), device)
+        if plans[length] in known:
+            return known[known.index(plans[length])]  # ours, not the file's: 4.0 equals 4 but is no tile size
+        _ignore(f"{path}: these kernels have no plan with {describe(plans[length])}")
+    return planner.default(problem, device)
+
+
+def at_every_length(planner: ModuleType, problem: Any, device: Device) -> list[Any]:
+    """The problem at lengths that between them get every plan that `choose` can give."""
+    lengths = {1, 2, 4, *range(8, 257, 8), *range(272, 2**14, 16), *(2**power for power in range(14, 25))}
+    lengths.update(length for _, plans in _tuned(planner, device, problem) for length in plans)
+    return [dataclasses.replace(problem, length=length) for length in sorted(lengths)]

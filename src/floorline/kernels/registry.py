@@ -1,0 +1,25 @@
+"""The families, and their modules by role."""
+
+import importlib
+from types import ModuleType
+from typing import Literal
+
+from floorline.kernels.family import Builtin, Signature
+
+FAMILIES = (
+    "gdn_decode",
+    "gemm",
+    "rmsnorm",
+)
+
+
+def module(family: str, role: Literal["spec", "plan", "cases"]) -> ModuleType:
+    return importlib.import_module(f"floorline.kernels.{family}.{role}")
+
+
+def signatures() -> list[Signature]:
+    return [signature for family in FAMILIES for signature in module(family, "spec").SIGNATURES]
+
+
+def builtins() -> list[Builtin]:
+    return [builtin for family in FAMILIES for builtin in module(family, "spec").BUILTINS]

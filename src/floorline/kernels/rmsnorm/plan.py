@@ -1,0 +1,53 @@
+"""A program takes whole rows. Those that fit in its registers are read once, and wider ones again from L2."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from floorline.hardware.device import Device
+from floorline.kernels.planning import next_power_of_2
+
+MAX_BLOCK = 16384  # 32 columns for each of 512 threads
+
+
+@dataclass(frozen=True)
+class Problem:
+    length: int  # rows
+    width: int
+    item_bytes: int
+    residual: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int
+    block: int  # columns held at once
+    warps: int
+    early_weight: bool  # fetch the weight together with the row, at the cost of an instruction per element
+    implementation: ClassVar[str] = "triton"
+
+
+def _block(problem: Problem) -> int:
+    return next_power_of_2(problem.width) if problem.width <= MAX_BLOCK else MAX_BLOCK // 2
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    block = _block(problem)
+    if not device.is_gpu:
+        return Plan(min(64, 2**18 // block), block, 1, True)
+    rows = max(1, 1024 // block)
+    return Plan(rows, block, min(16, rows * block // 512), True)
+
+
+def candidates(problem: Problem, device: Device) -> list[Plan]:
+    block = _block(problem)
+    return [
+        Plan(rows, block, warps, early_weight)
+        for rows in (max(1, 1024 // block) * factor for factor in (1, 2))
+        for warps in (2, 4, 8, 16, 32)
+        if 4 <= rows * block // (32 * warps) <= 32
+        for early_weight in (False, True)
+    ]
+
+
+def workspace_bytes(problem: Problem, plan: Plan) -> int:
+    return 0

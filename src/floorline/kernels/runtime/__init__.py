@@ -1,0 +1,1 @@
+"""The host side that all ops share: checks, dispatch and launching."""

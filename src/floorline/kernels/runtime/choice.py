@@ -1,0 +1,85 @@
+"""Which implementation and plan a call gets."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from floorline.hardware.device import INTERPRETER, Device
+from floorline.kernels import planning
+from floorline.kernels.runtime import compat, vetting
+from floorline.kernels.runtime.scope import Scope
+
+if TYPE_CHECKING:
+    from floorline.kernels.runtime.dispatch import Op
+
+
+class Unavailable(RuntimeError):
+    """A pinned implementation cannot run this call."""
+
+    def __init__(self, op: str, implementation: str, why: str) -> None:
+        super().__init__(f"{op} cannot use the {implementation} implementation: {why}")
+        self.why = why
+
+
+@functools.cache
+def facts(device: torch.device) -> Device:
+    if device.type != "cuda" or torch.version.hip:
+        return INTERPRETER
+    gpu: Any = torch.cuda.get_device_properties(device)
+    shared = gpu.shared_memory_per_block_optin
+    return Device(gpu.name, (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.L2_cache_size, shared)
+
+
+def why_not(implementation: str, device: Device) -> str | None:
+    """Why no op can run `implementation` on `device`, or None."""
+    if implementation == "reference":
+        return None
+    if not compat.HAVE_TRITON:
+        return "Triton is not installed"
+    if implementation == "hopper":
+        if device.sm != (9, 0):
+            return f"it needs an SM90 GPU, not {device.name}"
+        return "Triton's interpreter cannot run it" if compat.interpreting() else None
+    if device.sm >= (8, 0) or compat.interpreting():
+        return None
+    return f"it needs an SM80 or newer GPU, not {device.name}, or TRITON_INTERPRET=1"
+
+
+def _portable(op: "Op", problem: Any, device: Device) -> Any:
+    return getattr(op.planner, "portable", op.planner.default)(problem, device)
+
+
+def _preferred(op: "Op", problem: Any, device: Device, pinned: str | None) -> Any:
+    plan = planning.choose(op.planner, problem, device)
+    if pinned in (None, plan.implementation):
+        return plan
+    if pinned == "triton":
+        return _portable(op, problem, device)
+    for candidate in op.planner.candidates(problem, device):
+        if candidate.implementation == pinned:
+            return candidate
+    raise Unavailable(op.name, str(pinned), f"there is none for {planning.describe(problem)}")
+
+
+def choose_plan(op: "Op", problem: Any, device: Device, scope: Scope) -> tuple[Any, bool]:
+    """The plan (None stands for the reference), and whether the same call will always get it."""
+    pinned = scope.implementation
+    if scope.plan is not None:
+        return scope.plan, True
+    if pinned == "reference" or (pinned is None and not device.is_gpu):
+        return None, True
+    if reason := why_not(pinned or "triton", device):
+        if pinned:
+            raise Unavailable(op.name, pinned, reason)
+        vetting.warn_once(f"{op.name} falls back to its slow reference implementation: {reason}")
+        return None, True
+    plan = _preferred(op, problem, device, pinned)
+    if plan.implementation != "hopper":
+        return plan, True
+    if not (reason := why_not("hopper", device) or vetting.doubt(op, plan, device)):
+        return plan, True
+    if pinned:
+        raise Unavailable(op.name, pinned, reason)
+    vetting.warn_once(f"{op.name} uses its triton implementation in place of the hopper one: {reason}")
+    return _portable(op, problem, device), reason != vetting.NOT_YET

@@ -1,0 +1,62 @@
+"""A kernel launch described as data, and the ways to carry it out."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from floorline.kernels.runtime import compat
+from floorline.kernels.runtime.slot import Slot
+
+# Called with the stream, the call's tensors and their addresses.
+FastLaunch = Callable[[int, Sequence[Any], list[int]], None]
+
+
+def _is_descriptor(argument: Any) -> bool:
+    return isinstance(getattr(argument, "base", None), Slot)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, int, int]
+    arguments: tuple[Any, ...]  # every parameter, in order; tensors as slots, or as TMA descriptors over slots
+    options: Mapping[str, Any]  # num_warps and the like
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
+
+    def through_triton(self, tensors: Sequence[torch.Tensor | None]) -> Callable[[], None]:
+        """As `kernel[grid](...)`: for the interpreter, and as the yardstick of host cost."""
+
+        def concrete(argument: Any) -> Any:
+            if _is_descriptor(argument):
+                return compat.rebased(argument, concrete(argument.base))
+            return tensors[argument.position] if isinstance(argument, Slot) else argument
+
+        kernel, grid, options, arguments = self.kernel, self.grid, self.options, [*map(concrete, self.arguments)]
+        return lambda: kernel[grid](*arguments, **options)
+
+    def fast(self, order: Sequence[int]) -> FastLaunch:
+        """Compile and load now, and leave only the stream and the addresses to fill in.
+
+        `order` gives the positions of the tensors whose addresses each launch will get.
+        """
+        run, fixed = compat.direct_launcher(self.compile())
+        template: list[Any] = [*self.grid, None, *fixed, *self.arguments]
+        pick = operator.itemgetter(
+            *(len(template) + order.index(v.position) if isinstance(v, Slot) else i for i, v in enumerate(template))
+        )
+        descriptors = [(i, value, value.base.position) for i, value in enumerate(template) if _is_descriptor(value)]
+        rebased = compat.rebased
+
+        def launch(stream: int, tensors: Sequence[Any], addresses: list[int]) -> None:
+            values = template + addresses
+            values[3] = stream
+            for i, descriptor, position in descriptors:
+                values[i] = rebased(descriptor, tensors[position])
+            run(*pick(values))
+
+        return launch

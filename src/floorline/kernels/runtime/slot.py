@@ -1,0 +1,67 @@
+"""A tensor argument's layout, without its data, and the checks that ops make on it.
+
+Checks, plans and launch descriptions see only slots, so whatever they decide holds for every call with that layout.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str  # as errors call it
+    position: int  # among the call's tensors
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    misalignment: int  # the address modulo 16
+
+    def data_ptr(self) -> int:
+        """With `dtype`, all that Triton asks of a tensor in order to compile for it."""
+        return self.misalignment
+
+    def require(self, shape: Sequence[int | str], dtypes: Sequence[torch.dtype], *, packed: int = 1) -> None:
+        """A string in `shape` names a free size. The last `packed` dimensions must be contiguous."""
+        if self.dtype not in dtypes:
+            choices = " or ".join(map(dtype_name, dtypes))
+            raise TypeError(f"{self.name}: dtype must be {choices}, got {dtype_name(self.dtype)}")
+        if len(shape) != len(self.shape) or any(
+            isinstance(wanted, int) and wanted != size for wanted, size in zip(shape, self.shape, strict=True)
+        ):
+            raise ValueError(f"{self.name}: shape must be [{', '.join(map(str, shape))}], got {list(self.shape)}")
+        dense = contiguous_strides(self.shape)
+        if 0 not in self.shape and any(self.shape[i] > 1 and self.strides[i] != dense[i] for i in range(-packed, 0)):
+            if packed == 1:
+                raise ValueError(f"{self.name}: last dimension must be contiguous, got stride {self.strides[-1]}")
+            raise ValueError(f"{self.name}: last {packed} dimensions must be contiguous, got strides {self.strides}")
+
+    def require_no_overlap(self) -> None:
+        reach = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride < reach and 0 not in self.shape:
+                raise ValueError(
+                    f"{self.name}: elements overlap in memory (strides {self.strides}), so cannot be written"
+                )
+            reach += stride * (size - 1)
+
+
+def require_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name}: must be a Python number, got {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name}: must be finite, got {value}")
+    return float(value)

@@ -1,0 +1,71 @@
+"""Gluon moves between Triton releases. Under one that no recorded result covers, a `hopper` kernel is used only after
+it has compiled and matched the reference once; the outcome is kept on disk."""
+
+import functools
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from floorline import storage
+from floorline.hardware.device import Device
+from floorline.kernels.codehash import code_hash
+from floorline.kernels.planning import describe
+from floorline.kernels.runtime import compat
+from floorline.kernels.runtime.scope import Scope, scoped
+
+if TYPE_CHECKING:
+    from floorline.kernels.runtime.dispatch import Op
+
+RECORDED_TRITON = ("3.6.0",)
+NOT_YET = "it has not been checked under this Triton, which a graph capture forbids; call floorline.ops.warmup() first"
+_CACHE_VERSION = 1
+_outcomes: dict[str, str] = {}  # "" for a kernel that passed
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+def _fault(op: "Op", plan: Any, on: torch.device) -> str:
+    assert op.trial, f"{op.name} has a hopper kernel, so it needs a trial"
+    call, results = op.trial(on), []
+    for scope in (Scope(plan=plan), Scope("reference")):
+        with scoped(**scope._asdict()):
+            result = call()
+        results.append(result if isinstance(result, tuple) else (result,))
+    for got, wanted in zip(*results, strict=True):
+        errors = (got.float() - wanted.float()).norm(dim=-1)
+        if not bool((errors <= 1e-2 * wanted.float().norm(dim=-1)).all()):
+            return f"it does not match the reference under Triton {compat.triton_version()}"
+    return ""
+
+
+def _here() -> torch.device | None:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def _capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
+
+
+def doubt(op: "Op", plan: Any, device: Device) -> str:
+    """Why the plan's kernel must not be used, or "". A check waits for the GPU, once."""
+    if compat.triton_version() in RECORDED_TRITON or (on := _here()) is None:  # with no GPU it is only compiled
+        return ""
+    key = f"{op.name} {describe(plan)} {code_hash(op.name)} {compat.triton_version()} {device.name}"
+    if key not in _outcomes:
+        outcome = storage.recall("vetted", key, _CACHE_VERSION)
+        if not isinstance(outcome, str):
+            if _capturing():
+                return NOT_YET
+            try:
+                outcome = _fault(op, plan, on)
+            except torch.OutOfMemoryError:
+                raise  # says nothing about the kernel
+            except Exception as error:
+                outcome = f"it fails under Triton {compat.triton_version()} with {type(error).__name__}"
+            storage.remember("vetted", key, _CACHE_VERSION, outcome)
+        _outcomes[key] = outcome
+    return _outcomes[key]

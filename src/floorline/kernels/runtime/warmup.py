@@ -1,0 +1,51 @@
+"""Compiling ahead of the first request."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from floorline.kernels import planning, registry
+from floorline.kernels.runtime import compat
+from floorline.kernels.runtime.call import Call
+from floorline.kernels.runtime.choice import choose_plan, facts
+from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.scope import SCOPE, Scope, observe
+
+
+def builtin_calls() -> list[Callable[[], object]]:
+    """One call on meta tensors for each built-in definition."""
+    from floorline.kernels.case import case_of, meta_inputs
+
+    return [
+        case_of(builtin.signature).ours(meta_inputs(builtin, builtin.workloads[-1])) for builtin in registry.builtins()
+    ]
+
+
+def launches_at_every_length(call: Call) -> Iterator[Launch]:
+    op, scope = call.op, SCOPE.get() or Scope()
+    problems = planning.at_every_length(op.planner, call.problem, call.device)
+    sized = {choose_plan(op, problem, call.device, scope)[0]: problem for problem in problems}
+    for plan, problem in sized.items():
+        yield from dataclasses.replace(call, problem=problem, plan=plan).launches()
+
+
+def warmup(function: Callable[..., object] | None = None, /, *args: Any, **kwargs: Any) -> None:
+    """Compile and load, on the current GPU, the kernels that later calls will need. No op runs.
+
+    `warmup(ops.rmsnorm, x, weight)` covers calls with those widths, dtypes and options at every batch size or length.
+    `function` may be any callable that calls ops; their outputs are left unwritten, and tensors may be on the meta
+    device. `warmup()` covers the built-in definitions. Without a GPU, only the arguments are checked.
+    """
+    if function is None and (args or kwargs):
+        raise TypeError("warmup: arguments were given without a function to call")
+    if function is not None and not callable(function):
+        raise TypeError(f"function: must be an op such as floorline.ops.rmsnorm, or a callable, got {function!r}")
+    on_gpu = torch.cuda.is_available() and not compat.interpreting()
+    device = facts(torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
+    for each in [functools.partial(function, *args, **kwargs)] if function else builtin_calls():
+        for call in observe(each, dry=True, device=device):
+            for launch in launches_at_every_length(call) if on_gpu else ():
+                compat.direct_launcher(launch.compile())
