@@ -1,0 +1,1 @@
+"""Timing, statistics and comparing outputs. `stats` loads without torch."""

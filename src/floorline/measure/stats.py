@@ -1,0 +1,33 @@
+"""Summaries of timing samples."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+QUANTILES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
+
+
+def quantiles(samples: Sequence[float]) -> list[float]:
+    return [float(value) for value in np.quantile(samples, QUANTILES)]
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """A 95% percentile bootstrap interval for the median. The same samples always give the same interval."""
+    from scipy.stats import bootstrap
+
+    if min(samples) == max(samples):
+        return samples[0], samples[0]
+    interval = bootstrap((samples,), np.median, n_resamples=1000, method="percentile", rng=0).confidence_interval
+    return float(interval.low), float(interval.high)
+
+
+def is_tight(samples: Sequence[float], half_width: float, resolution: float = 0.0) -> bool:
+    """Whether the median is known to within a fraction `half_width` of itself, or to the timer's resolution.
+
+    Uses the order statistics' 95% interval, which is cheap enough to ask after every round.
+    """
+    ordered, middle, reach = sorted(samples), len(samples) // 2, math.ceil(0.98 * math.sqrt(len(samples)))
+    if middle + reach >= len(ordered):
+        return False
+    return ordered[middle + reach] - ordered[middle - reach] <= max(2 * half_width * ordered[middle], resolution)
