@@ -1,0 +1,67 @@
+"""The built-in set, as a Trace set in memory."""
+
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from floorline.kernels import registry
+from floorline.kernels.family import Argument, Builtin
+from floorline.trace.models import Definition, Workload
+from floorline.trace.read import TraceSet
+
+RECONSTRUCTED = "shapes:reconstructed"  # the tag of a definition whose shapes come from reading serving code
+
+
+def workload_id(definition: str, axes: Mapping[str, int], repeat: int = 0) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"floorline {definition} {sorted(axes.items())} {repeat}"))
+
+
+def definition_of(builtin: Builtin) -> Definition:
+    signature, dtypes = builtin.signature, builtin.dtypes
+
+    def axis(name: str) -> dict[str, Any]:
+        kind = {"type": "const", "value": builtin.constants[name]} if name in builtin.constants else {"type": "var"}
+        return {**kind, "description": signature.axes[name]}
+
+    def tensors(arguments: tuple[Argument, ...]) -> dict[str, Any]:
+        return {
+            each.name: {"shape": each.axes, "dtype": dtypes[each.name], "description": each.description}
+            for each in arguments
+            if each.name in dtypes
+        }
+
+    return Definition.model_validate(
+        {
+            "name": builtin.name,
+            "op_type": signature.op_type,
+            "description": builtin.description,
+            "tags": ["shapes:published" if builtin.published else RECONSTRUCTED],
+            "axes": {name: axis(name) for name in signature.axes},
+            "constraints": signature.constraints,
+            "inputs": tensors(signature.inputs),
+            "outputs": tensors(signature.outputs),
+            "reference": "",
+        }
+    )
+
+
+def workloads_of(builtin: Builtin, definition: Definition) -> list[Workload]:
+    inputs = {
+        name: {"type": "scalar", "value": builtin.scalars[name]} if name in builtin.scalars else {"type": "random"}
+        for name in definition.inputs
+    }
+    repeats, workloads = Counter[Any](), []
+    for axes in builtin.workloads:
+        identity = workload_id(builtin.name, axes, repeats[shape := tuple(axes.items())])
+        repeats[shape] += 1
+        workloads.append(Workload.model_validate({"uuid": identity, "axes": axes, "inputs": inputs}))
+    return workloads
+
+
+def builtin_set() -> TraceSet:
+    found = TraceSet()
+    for builtin in registry.builtins():
+        found.definitions[builtin.name] = definition = definition_of(builtin)
+        found.workloads[builtin.name] = workloads_of(builtin, definition)
+    return found

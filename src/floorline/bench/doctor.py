@@ -1,0 +1,73 @@
+"""What is usable on this machine. Each op is really run, which also compiles it."""
+
+import platform
+from typing import Any, get_args
+
+import torch
+
+from floorline import ops
+from floorline.bench.entrants import package_version
+from floorline.bench.station import Station
+from floorline.kernels import registry
+from floorline.kernels.case import build_inputs, case_of
+from floorline.kernels.family import Builtin
+from floorline.kernels.runtime.choice import Unavailable
+from floorline.kernels.runtime.scope import Implementation
+from floorline.measure.compare import compare
+from floorline.storage import cache_dir
+
+SAMPLE_SIZE = 256  # the most that any axis has in a trial call
+
+
+def _try(builtin: Builtin, implementation: Implementation, station: Station) -> dict[str, str]:
+    signature, case = builtin.signature, case_of(builtin.signature)
+    axes = {name: min(size, SAMPLE_SIZE) for name, size in {**builtin.constants, **builtin.workloads[0]}.items()}
+    inputs = build_inputs(builtin, axes, torch.Generator(station.device).manual_seed(0))
+    try:
+        with ops.use(implementation):
+            results = [case.ours(inputs)(), case.reference(**inputs)]
+        actual, expected = (result if isinstance(result, tuple) else (result,) for result in results)
+        for output, got, wanted in zip(signature.outputs, actual, expected, strict=True):
+            if fault := compare(got, wanted, signature.tolerances[output.name]).fault:
+                return {"status": "failed", "note": f"{output.name}: {fault}"}
+    except Unavailable as reason:
+        return {"status": "unavailable", "note": reason.why}
+    except Exception as error:
+        return {"status": "failed", "note": f"{type(error).__name__}: {error}"}
+    return {"status": "ok", "note": "in the interpreter" if implementation == "triton" and not station.on_gpu else ""}
+
+
+def _peers(station: Station) -> dict[str, dict[str, Any]]:
+    found = {}
+    for peer in (peer for signature in registry.signatures() for peer in case_of(signature).peers):
+        version = package_version(peer.package or "torch")
+        why = (
+            f"{peer.package} is not installed"
+            if not version
+            else ""
+            if station.on_gpu or peer.on_cpu
+            else "needs a GPU"
+        )
+        found[peer.name] = {"usable": not why, "version": version, "note": why}
+    return found
+
+
+def examine() -> dict[str, Any]:
+    station = Station()
+    machine, firsts = station.machine(), {each.signature.family: each for each in reversed(registry.builtins())}
+    return {
+        "device": machine.name,
+        "gpu": station.on_gpu,
+        "sm": list(machine.device.sm) if station.on_gpu else None,
+        "free_memory_bytes": machine.memory_bytes,
+        "versions": {"python": platform.python_version(), **machine.libs},
+        "timer": station.timer.method,
+        "latency_us": station.ceilings.latency_us,
+        "bandwidth": station.ceilings.bandwidth,
+        "cache_dir": str(cache_dir()),
+        "implementations": {
+            family: {name: _try(firsts[family], name, station) for name in get_args(Implementation)}
+            for family in registry.FAMILIES
+        },
+        "peers": _peers(station),
+    }

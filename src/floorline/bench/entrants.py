@@ -1,0 +1,126 @@
+"""Who runs on a job: our kernel, its variants, the peers and a user's function. Runs in the worker."""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from floorline.bench import inputs
+from floorline.bench.job import OURS, Job, UserFunction
+from floorline.errors import InputError, did_you_mean
+from floorline.kernels.case import Contender, Prepared, case_of
+from floorline.kernels.planning import describe
+from floorline.kernels.runtime.scope import scoped
+from floorline.results.record import Role
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    role: Role
+    prepare: Callable[[dict[str, Any]], Prepared]  # takes inputs by the definition's names
+    output_names: list[str]
+    timed: bool = True
+    skipped: str | None = None
+    package: str | None = None
+    unrounded: bool = False  # a family's reference, whose outputs are wider than the declared ones
+
+
+def package_version(module: str) -> str | None:
+    """None if it is not installed. Imports nothing."""
+    if importlib.util.find_spec(module) is None:
+        return None
+    for distribution in (module, f"{module}-core"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(distribution)
+    return str(getattr(sys.modules.get(module), "__version__", "unknown version"))
+
+
+@functools.cache
+def load_function(solution: UserFunction) -> Callable[..., Any]:
+    spec = importlib.util.spec_from_file_location("floorline_solution", solution.path)
+    if spec is None or spec.loader is None:
+        raise InputError(f"{solution.path}: --solution needs a .py file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(solution.path.resolve().parent))  # so that it can import its neighbours
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise InputError(f"{solution.path}:{line}: cannot be imported: {type(error).__name__}: {error}") from None
+    if not callable(function := getattr(module, solution.function, None)):
+        hint = did_you_mean(solution.function, vars(module))
+        raise InputError(f"{solution.path}: defines no function {solution.function!r}{hint}")
+    return function
+
+
+def unfit_definitions(solution: UserFunction, inputs_of: dict[str, list[str]]) -> dict[str, str]:
+    """Those with a number of inputs that the function does not take. If it fits none, it is left to fail on all."""
+    function, unfit = load_function(solution), {}
+    for name, arguments in inputs_of.items():
+        try:
+            inspect.signature(function).bind(*arguments)
+        except TypeError:
+            unfit[name] = f"{solution.name} does not take these {len(arguments)} inputs: {', '.join(arguments)}"
+        except ValueError:
+            pass  # a compiled extension, with no signature to ask
+    return unfit if len(unfit) < len(inputs_of) else {}
+
+
+def _pinned(prepared: Prepared, **scope: Any) -> Prepared:
+    def call() -> Any:
+        with scoped(**scope):
+            return prepared.call()
+
+    return Prepared(call, prepared.reset)
+
+
+def _of_family(job: Job, on_gpu: bool) -> list[Entrant]:
+    assert job.service
+    case, order = case_of(job.service.signature), inputs.our_output_order(job)
+
+    def entrant(contender: Contender, role: Role, skipped: str | None, plan: Any = None) -> Entrant:
+        interpreted = role == "ours" and not on_gpu
+
+        def prepare(given: dict[str, Any]) -> Prepared:
+            prepared = contender.prepare(inputs.by_our_names(job, given))
+            return _pinned(prepared, implementation="triton", plan=plan) if interpreted or plan else prepared
+
+        return Entrant(contender.name, role, prepare, order, not interpreted, skipped, contender.package)
+
+    ours = Contender(OURS, lambda given: Prepared(case.ours(given)))
+    if job.plans:
+        return [entrant(replace(ours, name=describe(plan)), "ours", None, plan) for plan in job.plans]
+    found = [entrant(ours, "ours", job.ours_skipped)]
+    found += [entrant(variant, "variant", None) for variant in case.variants if on_gpu and not job.ours_skipped]
+    for peer in (peer for peer in case.peers if on_gpu or peer.on_cpu):
+        absent = peer.package and package_version(peer.package) is None
+        found.append(entrant(peer, "peer", f"{peer.package} is not installed" if absent else None))
+    return found
+
+
+def entrants(job: Job, device: torch.device) -> list[Entrant]:
+    found = _of_family(job, device.type == "cuda") if job.service else []
+    if job.timed and not job.plans and not any(each.role == "peer" and not each.skipped for each in found):
+        reference, names = inputs.reference_of(job)
+
+        def prepare_reference(given: dict[str, Any]) -> Prepared:
+            return Prepared(functools.partial(reference, given))
+
+        found.append(Entrant("plain PyTorch reference", "peer", prepare_reference, names, unrounded=True))
+    if solution := job.solution:
+
+        def prepare(given: dict[str, Any]) -> Prepared:
+            return Prepared(functools.partial(load_function(solution), *map(given.get, job.definition.inputs)))
+
+        found.append(Entrant(solution.name, "solution", prepare, list(job.definition.outputs)))
+    return [each for each in found if each.name not in job.excluded and (job.timed or each.role != "peer")]

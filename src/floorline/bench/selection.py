@@ -1,0 +1,89 @@
+"""Which definitions and shapes a run covers."""
+
+import re
+from collections.abc import Sequence
+
+from floorline.bench.builtin import workload_id
+from floorline.bench.job import Machine
+from floorline.bench.serving import Service
+from floorline.errors import InputError, did_you_mean
+from floorline.trace.models import MAX_AXIS, Definition, ScalarInput, Workload
+from floorline.trace.read import TraceSet
+
+# Judging holds the inputs twice, the reference in fp32, and the contenders' outputs.
+FOOTPRINT_FACTOR = 8
+# (bytes, FLOPs) of a shape that suits a CPU by default, and of the largest that the interpreter is given at all.
+CPU_COMFORT = (80 * 2**20, 3e9)
+INTERPRETER_LIMIT = (512 * 2**20, 20e9)
+
+Shape = list[Workload]  # workloads with identical axes
+
+
+def parse_shape(text: str) -> dict[str, int]:
+    axes = {}
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([^=\s]+)\s*=\s*([0-9]{1,19})\s*", part)
+        if match is None or int(match[2]) > MAX_AXIS or match[1] in axes:
+            raise InputError(f"--shape {text!r}: give each axis once, as AXIS=N with a whole number, such as M=256")
+        axes[match[1]] = int(match[2])
+    return axes
+
+
+def choose_definitions(trace_set: TraceSet, containing: str | None, named: Sequence[str] = ()) -> list[Definition]:
+    for name in named:
+        if name not in trace_set.definitions:
+            raise InputError(f"no definition is named {name!r}{did_you_mean(name, trace_set.definitions)}")
+    chosen = [
+        definition
+        for name, definition in sorted(trace_set.definitions.items())
+        if (containing or "") in name and (not named or name in named)
+    ]
+    if not chosen:
+        raise InputError(f"no definition's name contains {containing!r}; there are: {', '.join(trace_set.definitions)}")
+    return chosen
+
+
+def workloads_with(definition: Definition, workloads: list[Workload], axes: dict[str, int]) -> list[Workload]:
+    """The set's workloads with these axes or, if it has none, a new one with the first workload's scalars."""
+    if matching := [each for each in workloads if axes.items() <= (each.axes | definition.constants).items()]:
+        return matching
+    inputs = workloads[0].inputs if workloads else {}
+    made = Workload(
+        uuid=workload_id(definition.name, axes),
+        axes=axes,
+        inputs={name: source for name, source in inputs.items() if isinstance(source, ScalarInput)},
+    )
+    for path, message in made.axis_faults(definition):
+        raise InputError(f"--shape for {definition.name}: {path[-1]}: {message}")
+    return [made]
+
+
+def by_shape(definition: Definition, workloads: Sequence[Workload]) -> list[Shape]:
+    """Smallest first."""
+    groups: dict[tuple[int, ...], Shape] = {}
+    for workload in workloads:
+        groups.setdefault(workload.shape(definition), []).append(workload)
+    return [groups[key] for key in sorted(groups, key=lambda key: (definition.tensor_bytes(groups[key][0].axes), key))]
+
+
+def why_too_large(definition: Definition, workload: Workload, machine: Machine) -> str | None:
+    needed = FOOTPRINT_FACTOR * definition.tensor_bytes(workload.axes)
+    if needed <= machine.memory_bytes:
+        return None
+    return f"checking it needs about {needed / 2**30:,.0f} GiB, and {machine.memory_bytes / 2**30:,.0f} GiB are free"
+
+
+def within(limit: tuple[int, float], definition: Definition, service: Service | None, workload: Workload) -> bool:
+    flops = service.work(workload.axes | definition.constants).flops if service else 0
+    return definition.tensor_bytes(workload.axes) <= limit[0] and flops <= limit[1]
+
+
+def sample(definition: Definition, service: Service | None, shapes: list[Shape], machine: Machine) -> list[Shape]:
+    """One workload each of the smallest, the median and the largest shape that suit the device."""
+    suited = [
+        shape
+        for shape in shapes
+        if not why_too_large(definition, shape[0], machine)
+        and (machine.device.is_gpu or within(CPU_COMFORT, definition, service, shape[0]))
+    ] or shapes[:1]
+    return [suited[i][:1] for i in sorted({0, (len(suited) - 1) // 2, len(suited) - 1})] if suited else []

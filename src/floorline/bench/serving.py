@@ -1,0 +1,85 @@
+"""Which of our kernels serves a definition: by op type, tensor names, shapes and dtypes, never by shape alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from floorline.hardware.floor import Work
+from floorline.kernels import registry
+from floorline.kernels.family import Argument, Signature
+from floorline.trace import constraints
+from floorline.trace.models import Definition, TensorSpec
+
+
+@dataclass(frozen=True)
+class Service:
+    signature_name: str  # the signature itself holds functions, and this goes to the worker
+    names: Mapping[str, str]  # the definition's tensor names -> ours
+    axes: Mapping[str, str]  # our axis names -> the definition's
+    dtypes: Mapping[str, str]  # by our names
+
+    @property
+    def signature(self) -> Signature:
+        return next(each for each in registry.signatures() if each.name == self.signature_name)
+
+    def our_axes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        return {ours: sizes[theirs] for ours, theirs in self.axes.items() if theirs in sizes}
+
+    def work(self, sizes: Mapping[str, int]) -> Work:
+        return self.signature.work(self.our_axes(sizes), self.dtypes)
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def _pair(
+    theirs: Mapping[str, TensorSpec], ours: tuple[Argument, ...], renames: Mapping[str, str]
+) -> dict[str, Argument]:
+    by_name = {alias: each for each in ours for alias in each.aliases} | {each.name: each for each in ours}
+    paired: dict[str, Argument] = {}
+    for name in theirs:
+        argument = by_name.get(renames.get(name, name))
+        if argument is None or argument in paired.values():
+            free = ", ".join(each.name for each in ours if each not in paired.values()) or "none left"
+            raise _Mismatch(f"{name!r} is none of our tensors ({free}); --map {name}=NAME says which it is")
+        paired[name] = argument
+    if missing := [each.name for each in ours if not each.optional and each not in paired.values()]:
+        raise _Mismatch(f"it lacks {', '.join(missing)}")
+    return paired
+
+
+def _match(definition: Definition, signature: Signature, renames: Mapping[str, str]) -> Service:
+    paired = _pair(definition.inputs, signature.inputs, renames) | _pair(definition.outputs, signature.outputs, renames)
+    tensors, constants = definition.inputs | definition.outputs, definition.constants
+    dtypes = {argument.name: tensors[name].dtype for name, argument in paired.items()}
+    axes: dict[str, str] = {}
+    for name, argument in paired.items():
+        shape, dtype = tensors[name].shape, tensors[name].dtype
+        if argument.axes is None and shape is None:
+            continue
+        if argument.axes is None or shape is None or len(shape) != len(argument.axes):
+            raise _Mismatch(f"{name} should be {'a scalar' if argument.axes is None else list(argument.axes)}")
+        allowed = (dtypes[argument.like],) if argument.like else argument.dtypes
+        if dtype not in allowed:
+            raise _Mismatch(f"{name} is {dtype}, not {' or '.join(allowed)}")
+        for ours, theirs in zip(argument.axes, shape, strict=True):
+            first = axes.setdefault(ours, theirs)
+            if constants.get(first, first) != constants.get(theirs, theirs):
+                raise _Mismatch(f"{name} has axis {theirs} where {first} is expected")
+    service = Service(signature.name, {name: argument.name for name, argument in paired.items()}, axes, dtypes)
+    for text in signature.constraints:
+        if constraints.holds(text, service.our_axes(constants)) is False:
+            raise _Mismatch(f"our kernel needs {text}")
+    return service
+
+
+def serve(definition: Definition, renames: Mapping[str, str]) -> Service | str:
+    """The service, or the reason that there is none."""
+    reasons = []
+    signatures = [each for each in registry.signatures() if each.op_type == definition.op_type]
+    for signature in sorted(signatures, key=lambda each: abs(len(each.inputs) - len(definition.inputs))):
+        try:
+            return _match(definition, signature, renames)
+        except _Mismatch as mismatch:
+            reasons.append(f"floorline's {signature.name} does not fit it: {mismatch}")
+    return reasons[0] if reasons else f"floorline has no kernel for op type {definition.op_type!r}"

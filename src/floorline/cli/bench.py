@@ -1,0 +1,103 @@
+"""floorline bench"""
+
+import enum
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from floorline.cli.options import Containing, SetArgument, SkipBadLines, Verbose, load_set
+from floorline.cli.output import JsonFlag, warn
+from floorline.cli.progress import progress_bar
+from floorline.cli.report import show
+from floorline.errors import InputError
+
+if TYPE_CHECKING:
+    from floorline.bench.job import UserFunction
+
+MAX_TIMEOUT_S = 86400
+
+
+class Mode(enum.StrEnum):
+    cold = "cold"
+    warm = "warm"
+    sustained = "sustained"
+
+
+def _solution(text: str) -> "UserFunction":
+    from floorline.bench.job import UserFunction
+
+    file, _, function = text.replace("::", ":").rpartition(":")
+    if not file or not function.isidentifier():
+        raise InputError(f"--solution {text!r}: give it as FILE.py:FUNCTION")
+    if not Path(file).is_file():
+        raise InputError(f"--solution: {file}: no such file")
+    return UserFunction(Path(file), function)
+
+
+def _renames(texts: list[str]) -> dict[str, str]:
+    pairs = [[side.strip() for side in part.split("=")] for text in texts for part in text.split(",")]
+    if any(len(pair) != 2 or not all(pair) for pair in pairs):
+        raise InputError(f"--map {','.join(texts)!r}: give it as THEIRS=OURS, such as gamma=weight")
+    return {theirs: ours for theirs, ours in pairs}  # noqa: C416
+
+
+def command(
+    folder: SetArgument = None,
+    containing: Containing = None,
+    named: Annotated[
+        list[str] | None, typer.Option("-d", "--definition", metavar="NAME", help="Keep exactly this definition.")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None, typer.Option("--shape", metavar="AXIS=N,...", help="Run this shape, in the set or not.")
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Run every workload, not three shapes a definition.")] = False,
+    check_only: Annotated[bool, typer.Option("--check-only", help="Check results and time nothing.")] = False,
+    solution: Annotated[
+        str | None, typer.Option(metavar="FILE.py:FN", help="Score your function: inputs in order, outputs returned.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Append results here as they come.")] = None,
+    mode: Annotated[Mode | None, typer.Option(help="By default cold, and sustained above 1 ms.")] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="For each step of a kernel, compiling included.")
+    ] = 300,
+    renames: Annotated[
+        list[str] | None, typer.Option("--map", metavar="THEIRS=OURS", help="Say which of our tensors a name means.")
+    ] = None,
+    skip_bad_lines: SkipBadLines = False,
+    allow_outside_paths: Annotated[
+        bool, typer.Option("--allow-outside-paths", help="Read snapshots outside the set's folder.")
+    ] = False,
+    verbose: Verbose = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check kernels, and time them beside their peers and the floor.
+
+    A folder's references and a --solution are code, and run with your rights.
+    """
+    from floorline.bench.planner import Options
+    from floorline.bench.run import run
+    from floorline.bench.selection import parse_shape
+
+    if math.isnan(timeout) or not 0 < timeout <= MAX_TIMEOUT_S:
+        raise InputError(f"--timeout must be above 0 and at most {MAX_TIMEOUT_S} seconds, got {timeout:g}")
+    options = Options(
+        containing=containing,
+        named=named or (),
+        shapes=[parse_shape(text) for text in shapes or ()],
+        renames=_renames(renames or []),
+        solution=_solution(solution) if solution is not None else None,
+        full=full,
+        check_only=check_only,
+        mode=mode.value if mode else None,
+        timeout_s=timeout,
+    )
+    trace_set = load_set(folder, skip_bad_lines=skip_bad_lines, allow_outside_paths=allow_outside_paths)
+    with progress_bar() as progress:
+        records = run(trace_set, options, out, progress, warn)
+    if not records:
+        raise InputError("the chosen definitions have no workloads")
+    show(records, as_json=as_json, verbose=verbose)
+    if any(record.outcome == "failed" and record.floorline.role != "peer" for record in records):
+        raise typer.Exit(1)

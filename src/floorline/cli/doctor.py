@@ -1,0 +1,38 @@
+"""floorline doctor"""
+
+from typing import Any
+
+import typer
+
+from floorline.cli.output import JsonFlag, console, print_json
+
+
+def _print(found: dict[str, Any]) -> None:
+    from floorline.report.tables import add_row, table
+
+    out = console()
+    out.print(f"device    {found['device']}" + (", SM{}{}".format(*found["sm"]) if found["gpu"] else "; no usable GPU"))
+    out.print(f"memory    {found['free_memory_bytes'] / 2**30:.1f} GiB free")
+    out.print(
+        f"floor     {found['latency_us']:.2f} us + bytes / {found['bandwidth'] / 1e9:,.0f} GB/s, by {found['timer']}"
+    )
+    out.print(f"versions  {', '.join(f'{name} {version}' for name, version in found['versions'].items())}")
+    out.print(f"cache     {found['cache_dir']}\n")
+    ops = table("op", "implementation", "status", "", left=4)
+    for family, implementations in found["implementations"].items():
+        for name, result in implementations.items():
+            add_row(ops, family, name, result["status"], result["note"])
+    peers = table("peer", "usable", "version", "", left=4)
+    for name, peer in found["peers"].items():
+        add_row(peers, name, "yes" if peer["usable"] else "no", peer["version"] or "-", peer["note"])
+    out.print(ops, "", peers)
+
+
+def command(as_json: JsonFlag = False) -> None:
+    """Show which device, versions, implementations and peers are usable here."""
+    from floorline.bench.doctor import examine
+
+    found = examine()
+    (print_json if as_json else _print)(found)
+    if any(result["status"] == "failed" for each in found["implementations"].values() for result in each.values()):
+        raise typer.Exit(1)

@@ -1,0 +1,33 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from floorline.cli.output import warn
+
+if TYPE_CHECKING:
+    from floorline.trace.read import TraceSet
+
+SetArgument = Annotated[
+    Path | None,
+    typer.Argument(metavar="[SET]", help="A Trace folder. Without it, the built-in set.", show_default=False),
+]
+Containing = Annotated[
+    str | None, typer.Option("-k", metavar="TEXT", help="Keep definitions whose name contains this.")
+]
+SkipBadLines = Annotated[bool, typer.Option("--skip-bad-lines", help="Warn of bad workload lines and go on.")]
+Verbose = Annotated[bool, typer.Option("-v", "--verbose", help="Show plans, intervals, kernels and whole logs.")]
+
+
+def load_set(folder: Path | None, *, skip_bad_lines: bool = False, allow_outside_paths: bool = False) -> "TraceSet":
+    from floorline.bench.builtin import builtin_set
+    from floorline.trace.read import read_set
+
+    if folder is None:
+        return builtin_set()
+    found = read_set(folder, skip_bad_lines=skip_bad_lines, allow_outside_paths=allow_outside_paths)
+    for message in found.warnings:
+        warn(message)
+    return found

@@ -1,0 +1,60 @@
+"""What has to be said beside a definition's figures: the method, and everything that qualifies them."""
+
+from collections import Counter
+
+from floorline.results.record import Record
+from floorline.results.summary import Summary
+
+MAX_LISTED = 8  # notes of one kind
+
+
+def shape_label(axes: dict[str, int]) -> str:
+    return " ".join(f"{name}={size}" for name, size in axes.items()) or "fixed shape"
+
+
+def _all_records(summary: Summary) -> list[Record]:
+    return [record for shape in summary.shapes for record in (shape.subject, *shape.others)]
+
+
+def _capped(notes: list[str]) -> list[str]:
+    return notes[:MAX_LISTED] + [f"... and {len(notes) - MAX_LISTED} more like these"] * (len(notes) > MAX_LISTED)
+
+
+def problems(summary: Summary, *, whole_logs: bool = False) -> list[str]:
+    """Failures, skips and times that cannot be true."""
+    failed, below, skipped = [], [], Counter[str]()
+    for record in _all_records(summary):
+        who = f"{record.solution} at {shape_label(record.workload.axes)}"
+        if record.evaluation and record.outcome == "failed":
+            log = record.evaluation.log
+            failed.append(f"{who}: {record.evaluation.status}: {log if whole_logs else log.split(chr(10))[0][:300]}")
+        elif record.floorline.skipped:
+            skipped[f"{record.solution} skipped: {record.floorline.skipped}"] += 1
+        elif record.below_floor:
+            below.append(f"{who} is more than 10% below the floor, so the count or the time is wrong; it is not ranked")
+    stale = ["Stale: the installed kernels differ from the ones that were measured."] * summary.stale
+    return [*(failed if whole_logs else _capped(failed)), *_capped(below), *_capped(list(skipped)), *stale]
+
+
+def method(summary: Summary) -> list[str]:
+    details = [record.floorline for record in _all_records(summary) if record.evaluation]
+    notes = []
+    if any(each.implementation == "triton, interpreted" for each in details):
+        notes.append("No GPU: floorline's kernel was checked in Triton's interpreter and has no time.")
+    ways = dict.fromkeys((t.mode, t.method, t.launch) for each in details if (t := each.timing))
+    for mode, timer, launch in ways:
+        if timer == "host clock":
+            notes.append(f"Times are {mode}, on the CPU, beside the CPU's measured floor.")
+        elif timer == "events":
+            notes.append(f"Times are {mode}, by CUDA events ({launch}), which cannot resolve kernels of a few us.")
+        else:
+            notes.append(f"Times are {mode}, by {timer.replace('cupti', 'CUPTI')} ({launch}).")
+    if names := dict.fromkeys(name for each in details for name in each.stand_ins):
+        notes.append(f"Synthetic stand-ins replace the absent snapshots of {', '.join(names)}.")
+    if any(each.reference == "floorline" for each in details):
+        notes.append("Judged by floorline's reference.")
+    if any(each.reconstructed for each in details):
+        notes.append("Shapes are reconstructed from serving code.")
+    if any(each.clocks and each.clocks.processes > 2 for each in details):  # a run has two workers
+        notes.append("Another process was using the GPU.")
+    return notes

@@ -1,0 +1,95 @@
+"""A result: a Trace line, with what that format has no field for under the key `floorline`.
+
+Version 1 is the only one. A reader keeps opening every earlier version; fields may be added without a new one.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from floorline.hardware.floor import BELOW_FLOOR
+from floorline.trace.models import Amount, Model, Trace
+
+RECORD_VERSION = 1
+
+# `ours` and a user's `solution` are scored against the fastest correct `peer`. A `variant` of ours is only shown.
+Role = Literal["ours", "solution", "peer", "variant"]
+Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Timing(Model):
+    method: str  # "cupti", "events" or "host clock"
+    mode: str  # "cold", "warm" or "sustained"
+    launch: str  # "graph" or "eager"
+    median_us: Duration
+    samples: int = 0
+    quantiles_us: tuple[Amount, ...] = ()  # at measure.stats.QUANTILES: minimum, 10%, 25%, median, 75%, 90%, maximum
+    interval_us: tuple[Amount, Amount] | None = None  # 95%, of the median
+    kernels: tuple[str, ...] = ()  # launched by one call
+    host_us: Amount | None = None  # of an eager call
+    bare_launch_us: Amount | None = None  # host cost of the same kernels as `kernel[grid](...)`; ours only
+
+
+class FloorFacts(Model):
+    us: Amount
+    bound: str  # "latency", "memory" or "compute"
+    read_bytes: int
+    write_bytes: int
+    flops: int
+    latency_us: Amount  # the ceilings that it came from
+    bandwidth: Amount  # bytes per second
+    peak_flops: Amount
+    copy_us: Amount | None = None  # a plain copy that moves as many bytes; for ops that write about what they read
+
+
+class Clocks(Model):
+    sm_mhz: int
+    memory_mhz: int
+    throttled: list[str]
+    processes: int  # on the GPU, ours included
+
+
+class Details(Model):
+    version: int
+    run: str  # records with the same run and shape were timed together
+    role: Role
+    op_type: str
+    skipped: str | None = None  # the reason; the Trace then has no evaluation
+    reference: Literal["definition", "floorline"] | None = None  # whose reference judged
+    stand_ins: tuple[str, ...] = ()  # inputs that floorline built because their snapshots are absent
+    reconstructed: bool = False  # the shape comes from reading serving code, not from a capture
+    implementation: str | None = None
+    plan: str | None = None
+    workspace_bytes: int | None = None
+    family: str | None = None
+    code_hash: str | None = None
+    commit: str | None = None
+    hardware: str | None = None  # for a skipped workload, which has no environment
+    timing: Timing | None = None  # shared by the workloads of one shape
+    floor: FloorFacts | None = None
+    clocks: Clocks | None = None
+
+
+class Record(Trace):
+    solution: Annotated[str, Field(min_length=1)]
+    floorline: Details
+
+    @property
+    def hardware(self) -> str:
+        return self.evaluation.environment.hardware if self.evaluation else self.floorline.hardware or "unknown"
+
+    @property
+    def outcome(self) -> Literal["passed", "failed", "skipped"]:
+        return "skipped" if self.evaluation is None else "passed" if self.evaluation.status == "PASSED" else "failed"
+
+    @property
+    def us(self) -> float | None:
+        return self.floorline.timing.median_us if self.floorline.timing and self.outcome == "passed" else None
+
+    @property
+    def below_floor(self) -> bool:
+        """Warm calls may read from L2, and a CPU's floor is too rough to accuse anyone."""
+        timing, floor = self.floorline.timing, self.floorline.floor
+        if timing is None or floor is None or timing.mode == "warm" or timing.method == "host clock":
+            return False
+        return timing.median_us < BELOW_FLOOR * floor.us
