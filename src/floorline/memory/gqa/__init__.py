@@ -1,0 +1,1 @@
+"""The scratch memory of one GroupQueryAttention node on ONNX Runtime's CUDA provider."""
