@@ -1,0 +1,1 @@
+"""Memory facts from a Hugging Face config.json."""

@@ -1,0 +1,1 @@
+"""Memory facts from an ONNX graph."""

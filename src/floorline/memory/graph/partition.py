@@ -1,0 +1,62 @@
+"""What ONNX Runtime's partitioner would make of a graph: its workspace bound, and the budget that admits it."""
+
+import math
+
+from floorline.memory.gqa import budget, node
+from floorline.memory.gqa.arithmetic import NoEstimate
+from floorline.memory.gqa.dispatch import default_routes
+from floorline.memory.gqa.problem import Target
+from floorline.memory.graph.flatten import Operation, Value
+from floorline.memory.graph.model import OnnxModel
+from floorline.memory.model import Load, evaluate
+from floorline.memory.result import Bound, Partition
+
+
+def _largest(estimates: dict[Operation, node.Estimate], reasons: list[str]) -> Bound:
+    if not estimates:
+        return Bound(None, None, reasons[0])
+    largest = max(estimates.values(), key=lambda estimate: estimate.total_bytes)
+    partial = f"covers {len(estimates)} nodes; for the other {len(reasons)}, {reasons[0]}" if reasons else None
+    return Bound(largest.total_bytes, largest.route, partial)
+
+
+def ort_view(source: OnnxModel, load: Load, target: Target, budget_kib: int) -> tuple[Bound, Partition]:
+    graph, dimensions = source.graph, source.dimensions
+    estimates: dict[Operation, node.Estimate] = {}
+    reasons = []
+    cache_shapes: dict[Value, node.Shape] = {}
+    cache_bytes: dict[Value, int] = {}
+    for found in source.nodes:
+        try:
+            estimates[found.operation] = node.estimate(found.at(load, dimensions), target, default_routes(target))
+        except NoEstimate as failure:
+            reasons.append(failure.reason)
+        for cache in found.pasts + found.presents:
+            cache_shapes[cache.buffer()] = shape = found.cache_shape(load)
+            cache_bytes[cache.buffer()] = math.prod(shape) * found.layer.problem.cache_bytes
+
+    charged: set[Value] = set()
+    costs = []
+    for operation in graph.operations:
+        weights = {value for value in operation.inputs if value and value.stored} - charged
+        charged |= weights
+        tensors = [*weights, *filter(None, operation.outputs)]
+        base = sum(cache_bytes.get(v.buffer()) or evaluate(dimensions.size(v) or {}, load) for v in tensors)
+        costs.append(budget.node_cost(base, estimates.get(operation)))
+
+    overrides = []
+    for value in graph.inputs:
+        symbolic = any(isinstance(size, str) for size in value.shape or ())
+        if symbolic and (maxima := cache_shapes.get(value.buffer()) or dimensions.shape(value, load)):
+            overrides.append(f"{value.name}:[{','.join(map(str, maxima))}]")
+    admitted = budget.admitted(costs, budget_kib)
+    partition = Partition(
+        setting=f"{budget.least_limit_kib(sum(costs))},",  # the comma is required
+        max_shape_override=";".join(overrides),
+        charged_bytes=sum(costs),
+        budget_kib=budget_kib,
+        nodes=len(costs),
+        admitted_nodes=admitted,
+        first_rejected=graph.operations[admitted].name if admitted < len(costs) else None,
+    )
+    return _largest(estimates, reasons), partition

@@ -1,0 +1,60 @@
+"""What `fit` needs to know about a model, whichever kind of file described it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from floorline.memory.gqa.problem import Problem
+
+
+class Load(NamedTuple):
+    batch: int
+    tokens: int  # per sequence, in one pass
+    context: int
+
+
+# Bytes as a polynomial of the load: the powers of (batch, tokens, context), and their coefficient.
+Powers = tuple[int, int, int]
+Size = Mapping[Powers, int]
+PER_SEQUENCE: Powers = (1, 0, 0)
+PER_TOKEN: Powers = (1, 1, 0)
+
+
+def evaluate(size: Size, load: Load) -> int:
+    return sum(factor * load.batch**b * load.tokens**s * load.context**t for (b, s, t), factor in size.items())
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One kind of attention layer."""
+
+    problem: Problem  # B, S, C and T are placeholders
+    cached_values: int  # keys and values per token; 0 if the layer reads another's cache
+    fixed_capacity: int | None = None
+    latent: bool = False  # the cache is a compressed form that the kernel does not read directly
+
+    def capacity(self, context: int) -> int:
+        return self.fixed_capacity or (min(context, self.problem.W) if self.problem.windowed else context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    description: str
+    weights_bytes: int
+    attention: Counter[Attention]
+    logits: Size
+    activations: Sequence[Size]  # moments of one pass; the largest is the peak
+    folded_bytes: int = 0
+    state: Size = field(default_factory=dict)
+    fixed_batch: int | None = None
+    fixed_tokens: int | None = None
+    context_limit: int | None = None  # as far as its positions reach
+    not_counted: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    @property
+    def fixed_context(self) -> int | None:
+        """The most tokens that caches of a fixed size can hold."""
+        full = (layer for layer in self.attention if not layer.problem.windowed)
+        return min((layer.fixed_capacity for layer in full if layer.fixed_capacity), default=None)

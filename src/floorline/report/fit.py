@@ -1,0 +1,105 @@
+"""The answer of `floorline fit`, as text."""
+
+from collections.abc import Iterator
+
+from floorline.memory.result import Bound, Fit, Partition
+from floorline.report.text import printable
+
+_TERMS = {
+    "weights": "weights",
+    "folded": "folded weights",
+    "kv_cache": "KV cache",
+    "state": "recurrent state",
+    "workspace": "workspace",
+    "activations": "activations",
+    "logits": "logits",
+    "reserve": "reserve",
+}
+
+
+def byte_size(size: int) -> str:
+    """In decimal units, as checkpoints are listed."""
+    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if abs(size) >= scale - scale // 20000:  # what would round to 1,000.0 of the next unit down
+            tenths = (20 * abs(size) + scale) // (2 * scale)
+            return f"{'-' if size < 0 else ''}{tenths // 10:,}.{tenths % 10} {unit}"
+    return f"{size} B"
+
+
+def _row(label: str, size: int | None, note: str = "") -> str:
+    return f"  {label:<16}{'unavailable' if size is None else byte_size(size):>12}  {note}".rstrip()
+
+
+def _bound_row(label: str, bound: Bound) -> str:
+    return _row(label, bound.bytes, "; ".join(filter(None, (bound.route, bound.note))))
+
+
+def _terms(fit: Fit) -> Iterator[str]:
+    other = ("INT8", fit.kv_cache_int8_bytes) if fit.kv_cache_bits == 16 else ("16-bit", fit.kv_cache_16bit_bytes)
+    notes = {
+        "folded": "computed once from other weights",
+        "kv_cache": f"{fit.kv_cache_bits}-bit; {other[0]} would be {byte_size(other[1])}",
+        "workspace": fit.route if fit.route == fit.sized_route else f"{fit.route}, sized as {fit.sized_route}",
+        "activations": f"{fit.chunk:,} tokens a pass",
+        "reserve": "an allowance for the CUDA context and libraries",
+    }
+    for name, label in _TERMS.items():
+        if (size := getattr(fit, f"{name}_bytes")) or name not in ("folded", "state"):
+            yield _row(label, size, notes.get(name, ""))
+    yield _row("total", fit.total_bytes, f"largest term: {_TERMS[fit.dominant]}")
+    yield _row("GPU memory", fit.memory_bytes)
+    yield _row("headroom", fit.headroom_bytes)
+
+
+def _limits(fit: Fit) -> Iterator[str]:
+    def count(value: int | None) -> str:
+        return "none" if value is None else f"{value:,}"
+
+    beyond = fit.context_limit and fit.max_context and fit.max_context > fit.context_limit
+    yield f"Largest batch at this context: {count(fit.max_batch)}"
+    yield f"Largest context at this batch: {count(fit.max_context)}" + (
+        f" (the model's positions end at {fit.context_limit:,})" if beyond else ""
+    )
+    if fit.suggested_chunk is None:
+        yield "Prefill: no chunk size makes it fit"
+    elif fit.suggested_chunk == fit.context:
+        yield "Prefill: the whole prompt fits in one pass"
+    else:
+        yield f"Prefill: it fits in chunks of {fit.suggested_chunk:,} tokens (--chunk {fit.suggested_chunk})"
+
+
+def _partition(partition: Partition) -> Iterator[str]:
+    yield "ONNX Runtime partitioning (its budget adds up every node, so it is above real use):"
+    yield f'  session.resource_cuda_partitioning_settings = "{partition.setting}" admits all {partition.nodes:,} nodes'
+    if partition.max_shape_override:
+        yield "  with the session.max_shape_override that --json gives"
+    if partition.first_rejected is not None:
+        yield (
+            f"  a budget of {partition.budget_kib:,} KiB admits {partition.admitted_nodes:,}; "
+            f"{partition.first_rejected} and all after it go to the CPU"
+        )
+
+
+def render(fit: Fit) -> str:
+    verdict = "Fits" if fit.fits else "Does not fit"
+    phases = (("prefill", fit.prefill_routes), ("decode", fit.decode_routes))
+    routes = "; ".join(f"{phase} {' and '.join(names)}" for phase, names in phases if names)
+    lines = [
+        f"{fit.model}: {fit.description}",
+        f"{verdict} on {fit.gpu} at batch {fit.batch:,}, context {fit.context:,}"
+        + (" (see the warnings)" if fit.warnings else ""),
+        "",
+        *_terms(fit),
+        "",
+        f"Attention routes: {routes}",
+        "Workspace bounds over every reachable route (not part of the verdict):",
+        _bound_row("floorline", fit.bound),
+        _bound_row("ONNX Runtime", fit.ort_bound),
+        "",
+        *_limits(fit),
+        *(["", *_partition(fit.partition)] if fit.partition else []),
+        "",
+        "Not counted:",
+        *(f"  - {item}" for item in fit.not_counted),
+    ]
+    return "\n".join(map(printable, lines))
