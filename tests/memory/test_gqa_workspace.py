@@ -179,14 +179,14 @@ def test_a_node_that_breaks_a_rule_is_unavailable_and_declares_nothing(change, c
         ({"device": "T4"}, ["mea", "unfused"]),
         ({"device": "T4", "dtype": "bfloat16"}, ["unfused"]),
         ({"attributes": {"softcap": 30.0}}, ["flash", "mea", "unfused"]),
-        ({"shapes": {"seqlens_k": [1, 3, 1], "cos_cache": [1, 8], "sin_cache": [7, 8], "key": [3, 5, 64]}}, None),
+        ({"shapes": {"seqlens_k": [1, 3, 1], "cos_cache": [1, 8], "sin_cache": [7, 8]}, "enabled": []}, ["unfused"]),
+        ({"shapes": {"key": [3, 5, 64]}}, ["flash", "mea", "unfused"]),  # heads of 32 are too small for XQA
         (quantised([1, 2, 1, 64]), ["xqa", "flash"]),
         (quantised([], bits=4, past_key=[3, 2, 128, 32], past_value=[3, 2, 128, 32]), ["flash"]),
     ],
 )
 def test_reachable_routes(change, routes):
-    # The case without routes has 32-wide heads, which are too small for XQA.
-    assert windowed_node(**change).routes == (routes or ["flash", "mea", "unfused"])
+    assert windowed_node(**change).routes == routes
 
 
 def test_level_2_knows_that_a_constant_sink_is_prepacked():
