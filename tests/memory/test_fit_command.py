@@ -79,6 +79,11 @@ def test_the_report_names_the_verdict_the_cause_and_the_cure(tmp_path):
     assert "\x1b" not in text and r"\x1b[2J[bold]\nFits" in text
 
 
+def test_a_shape_override_that_onnx_runtime_would_refuse_is_flagged(tmp_path):
+    assert "too long" not in render(fit(save(decoder(2), tmp_path), context=8))
+    assert "too long" in render(fit(save(decoder(200), tmp_path), context=8))
+
+
 @pytest.mark.parametrize(
     ("size", "text"),
     [(0, "0 B"), (999, "999 B"), (9_732_352, "9.7 MB"), (999_950_000, "1.0 GB"), (-4_860_150_016, "-4.9 GB")],

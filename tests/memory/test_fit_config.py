@@ -139,6 +139,11 @@ def test_the_weights_type_comes_from_the_config_or_the_user(ask):
     assert ask(LLAMA | {"quantization_config": {"quant_method": "hqq"}}, weights="5.5 GB").weights_bytes == 5.5e9
 
 
+def test_names_are_read_in_any_case(ask):
+    typed = QWEN2 | {"model_type": " Qwen2 ", "torch_dtype": "BFloat16"}
+    assert ask(typed) == ask(QWEN2 | {"torch_dtype": "bfloat16"})
+
+
 def test_an_unlisted_family_is_never_silent(ask):
     result = ask(LLAMA | {"model_type": "novel"})
     assert result.weights_bytes == ask(LLAMA).weights_bytes and "'novel' is not a known family" in result.warnings[0]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from floorline.memory.result import Bound, Fit, Partition
 from floorline.report.text import printable
 
+_MAX_SETTING_LENGTH = 8192  # characters, in ONNX Runtime 1.32
 _TERMS = {
     "weights": "weights",
     "folded": "folded weights",
@@ -56,8 +57,12 @@ def _limits(fit: Fit) -> Iterator[str]:
         return "none" if value is None else f"{value:,}"
 
     beyond = fit.context_limit and fit.max_context and fit.max_context > fit.context_limit
-    yield f"Largest batch at this context: {count(fit.max_batch)}"
-    yield f"Largest context at this batch: {count(fit.max_context)}" + (
+    if fit.chunk == fit.context:
+        yield "Limits without chunked prefill (--chunk raises them):"
+    else:
+        yield f"Limits with chunks of {fit.chunk:,} tokens:"
+    yield f"  largest batch at this context: {count(fit.max_batch)}"
+    yield f"  largest context at this batch: {count(fit.max_context)}" + (
         f" (the model's positions end at {fit.context_limit:,})" if beyond else ""
     )
     if fit.suggested_chunk is None:
@@ -71,7 +76,9 @@ def _limits(fit: Fit) -> Iterator[str]:
 def _partition(partition: Partition) -> Iterator[str]:
     yield "ONNX Runtime partitioning (its budget adds up every node, so it is above real use):"
     yield f'  session.resource_cuda_partitioning_settings = "{partition.setting}" admits all {partition.nodes:,} nodes'
-    if partition.max_shape_override:
+    if len(partition.max_shape_override) > _MAX_SETTING_LENGTH:
+        yield "  with a session.max_shape_override that is too long for ONNX Runtime; fix the cache shapes in the graph"
+    elif partition.max_shape_override:
         yield "  with the session.max_shape_override that --json gives"
     if partition.first_rejected is not None:
         yield (

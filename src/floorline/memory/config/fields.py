@@ -65,9 +65,10 @@ class Fields:
         return bool(self.get(key))
 
     def text(self, key: str) -> str:
+        """A name, such as a model type or a dtype: trimmed and in lower case."""
         if not isinstance(self.get(key), str | None):
             raise self._expected(key, "text")
-        return self.get(key) or ""
+        return (self.get(key) or "").strip().lower()
 
     def items(self, key: str, kind: type) -> list[Any]:
         value = self.get(key)

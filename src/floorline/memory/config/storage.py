@@ -59,7 +59,7 @@ def _compressed_tensors(settings: Fields) -> Storage:
 
 
 def _scheme(settings: Fields) -> Storage:
-    method = settings.text("quant_method").lower()
+    method = settings.text("quant_method")
     if method in ("gptq", "awq") and not settings.get("dynamic"):
         bits, group = settings.count("bits", 16), max(0, settings.optional("group_size", -1) or 128)
         return Storage(f"{method} {bits}-bit", bits, group=group, scale_bits=16 + bits)  # a scale and a zero point
