@@ -15,6 +15,7 @@ COMMANDS = (
     "bench",
     "tune",
     "report",
+    "fit",
     "doctor",
 )
 
