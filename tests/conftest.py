@@ -1,0 +1,24 @@
+"""Without a GPU, the portable kernels run in Triton's interpreter and tests marked `gpu` are skipped."""
+
+import os
+
+import pytest
+import torch
+
+from floorline.kernels.runtime import compat, interpreter
+
+HAVE_GPU = torch.cuda.is_available()
+if compat.HAVE_TRITON and not HAVE_GPU:
+    interpreter.enable()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAVE_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tests neither read the user's tuning tables and ceilings nor write theirs."""
+    os.environ["FLOORLINE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
