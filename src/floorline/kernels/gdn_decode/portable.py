@@ -83,4 +83,6 @@ def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
         *(plan.rows, max(next_power_of_2(key_size), 4 * plan.lanes), plan.lanes),
     )
     grid = (problem.length * heads * ceil_div(value_size, plan.rows), 1, 1)
-    return [Launch(gdn_decode_kernel, grid, arguments, {"num_warps": plan.warps})]
+    # Left to itself, ptxas squeezes the kernel into 32 registers by holding loads back, and a pooled call then waits
+    # for memory four times in a row.
+    return [Launch(gdn_decode_kernel, grid, arguments, {"num_warps": plan.warps, "maxnreg": 168})]

@@ -10,18 +10,16 @@ boundaries, so the next tile's operands arrive during this one's epilogue. Each 
 
 from typing import Any
 
-import torch
-
-from floorline.kernels.gemm.plan import Plan, Problem
-from floorline.kernels.parts.tiles import grouped_tile, slid_start
-from floorline.kernels.planning import ceil_div
+from floorline.kernels.gemm.plan import PERSISTENT, Plan, Problem, tile_count
+from floorline.kernels.parts.tiles import grouped_tile, slid_back
 from floorline.kernels.runtime.gluon import (
-    TensorDescriptor,
     barrier,
+    blocks,
     fence_async_shared,
     gl,
     jit,
     mbarrier,
+    release_next_kernel,
     tma_load,
     tma_store,
     tma_store_wait,
@@ -29,39 +27,55 @@ from floorline.kernels.runtime.gluon import (
     warpgroup_mma_wait,
 )
 from floorline.kernels.runtime.launch import Launch
-from floorline.kernels.runtime.slot import Slot
+
+CONSUMERS = gl.constexpr(2)
+ROWS = gl.constexpr(PERSISTENT.rows // 2)  # of one consumer
+COLUMNS = gl.constexpr(PERSISTENT.columns)
+DEPTH = gl.constexpr(PERSISTENT.depth)
+STAGES = gl.constexpr(PERSISTENT.stages)
+# Four stages leave 32 KiB of shared memory, so the result leaves in quarters, through two buffers a consumer.
+PIECE = gl.constexpr(PERSISTENT.columns // 4)
 
 
 @jit
-def _next(stage, phase, STAGES: gl.constexpr):
+def _next(stage, phase):
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 
 @jit
-def _previous(stage, STAGES: gl.constexpr):
+def _previous(stage):
     return gl.where(stage == 0, STAGES - 1, stage - 1)
 
 
 @jit
-def _produce(A, B, ring, M, N: gl.constexpr, K: gl.constexpr, GROUP: gl.constexpr, SKIP: gl.constexpr):
+def _tile_counts(M, N: gl.constexpr):
+    return gl.cdiv(M, CONSUMERS * ROWS), (N + COLUMNS - 1) // COLUMNS
+
+
+@jit
+def _corner(tile, consumer, M, N: gl.constexpr):
+    row_tiles, column_tiles = _tile_counts(M, N)
+    row_tile, column_tile = grouped_tile(tile, row_tiles, column_tiles, 16)
+    return slid_back((row_tile * CONSUMERS + consumer) * ROWS, M, ROWS), column_tile * COLUMNS
+
+
+@jit
+def _produce(A, B, ring, M, N: gl.constexpr, K: gl.constexpr):
     a_tiles, b_tiles, full, free = ring
-    STAGES: gl.constexpr = b_tiles.shape[0]
-    COLUMNS: gl.constexpr = b_tiles.shape[1]
-    CONSUMERS: gl.constexpr = a_tiles.shape[0] // STAGES
-    row_tiles, column_tiles = gl.cdiv(M, 64 * CONSUMERS), (N + COLUMNS - 1) // COLUMNS
+    row_tiles, column_tiles = _tile_counts(M, N)
     stage, phase = 0, 1  # waiting on the phase before a barrier's first passes at once
     for tile in range(gl.program_id(0), row_tiles * column_tiles, gl.num_programs(0)):
-        row_tile, column_tile = grouped_tile(tile, row_tiles, column_tiles, GROUP)
-        for k in range(0, K, b_tiles.shape[2]):
+        upper, column = _corner(tile, 0, M, N)
+        lower, _ = _corner(tile, 1, M, N)
+        for k in range(0, K, DEPTH):
             mbarrier.wait(free.index(stage), phase)
             arrived = full.index(stage)
             mbarrier.expect(arrived, CONSUMERS * A.block_type.nbytes + B.block_type.nbytes)
-            tma_load(B, [column_tile * COLUMNS, k], arrived, b_tiles.index(stage))
-            for i in gl.static_range(CONSUMERS):
-                row = slid_start(row_tile * CONSUMERS + i, M, 64)
-                tma_load(A, [row, k], arrived, a_tiles.index(stage * CONSUMERS + i))
-            stage, phase = _next(stage, phase, STAGES)
+            tma_load(B, [column, k], arrived, b_tiles.index(stage))
+            tma_load(A, [upper, k], arrived, a_tiles.index(stage * CONSUMERS))
+            tma_load(A, [lower, k], arrived, a_tiles.index(stage * CONSUMERS + 1))
+            stage, phase = _next(stage, phase)
 
 
 @jit
@@ -70,64 +84,47 @@ def _halves(values):
 
 
 @jit
-def _put(C, buffer, values, row, column, PENDING: gl.constexpr):
-    tma_store_wait(PENDING)
-    barrier()
-    buffer.store(values)
-    fence_async_shared()
-    barrier()
-    tma_store(C, [row, column], buffer)
+def _store(C, staging, total, row, column, CONSUMER: gl.constexpr):
+    halves = _halves(total.to(C.dtype))
+    for i in gl.static_range(2):
+        quarters = _halves(halves[i])
+        for j in gl.static_range(2):
+            buffer = staging.index(2 * CONSUMER + j)
+            tma_store_wait(1)  # the store before last has read this buffer
+            barrier()
+            buffer.store(quarters[j])
+            fence_async_shared()
+            barrier()
+            tma_store(C, [row, column + (2 * i + j) * PIECE], buffer)
 
 
 @jit
-def _consume(
-    C, ring, staging, M, N: gl.constexpr, K: gl.constexpr, GROUP: gl.constexpr, SKIP: gl.constexpr, WHICH: gl.constexpr
-):
+def _consume(C, ring, staging, M, N: gl.constexpr, K: gl.constexpr, CONSUMER: gl.constexpr):
     a_tiles, b_tiles, full, free = ring
-    STAGES: gl.constexpr = b_tiles.shape[0]
-    COLUMNS: gl.constexpr = b_tiles.shape[1]
-    CONSUMERS: gl.constexpr = a_tiles.shape[0] // STAGES
-    PIECE: gl.constexpr = staging.shape[2]
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
-    row_tiles, column_tiles = gl.cdiv(M, 64 * CONSUMERS), (N + COLUMNS - 1) // COLUMNS
+    row_tiles, column_tiles = _tile_counts(M, N)
     stage, phase = 0, 0
     for tile in range(gl.program_id(0), row_tiles * column_tiles, gl.num_programs(0)):
-        row_tile, column_tile = grouped_tile(tile, row_tiles, column_tiles, GROUP)
-        row, column = slid_start(row_tile * CONSUMERS + WHICH, M, 64), column_tile * COLUMNS
-        if (SKIP and WHICH > 0) and (row_tile * CONSUMERS + WHICH) * 64 >= M:
-            for _ in range(0, K, b_tiles.shape[2]):
-                mbarrier.wait(full.index(stage), phase)
-                mbarrier.arrive(free.index(stage))
-                stage, phase = _next(stage, phase, STAGES)
-        else:
-            total = gl.zeros((64, COLUMNS), gl.float32, layout)
-            for k in range(0, K, b_tiles.shape[2]):
-                mbarrier.wait(full.index(stage), phase)
-                a, b = a_tiles.index(stage * CONSUMERS + WHICH), b_tiles.index(stage).permute((1, 0))
-                total = warpgroup_mma_wait(1, deps=[warpgroup_mma(a, b, total, is_async=True)])
-                mbarrier.arrive(free.index(_previous(stage, STAGES)), pred=k > 0)
-                stage, phase = _next(stage, phase, STAGES)
-            total = warpgroup_mma_wait(0, deps=[total])
-            mbarrier.arrive(free.index(_previous(stage, STAGES)))
-            if PIECE == COLUMNS:
-                _put(C, staging.index(WHICH), total.to(C.dtype), row, column, 0)
-            else:
-                halves = _halves(total.to(C.dtype))
-                for i in gl.static_range(2):
-                    quarters = _halves(halves[i])
-                    for j in gl.static_range(2):
-                        _put(C, staging.index(2 * WHICH + j), quarters[j], row, column + (2 * i + j) * PIECE, 1)
+        row, column = _corner(tile, CONSUMER, M, N)
+        total = gl.zeros((ROWS, COLUMNS), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16]))
+        for k in range(0, K, DEPTH):
+            mbarrier.wait(full.index(stage), phase)
+            a, b = a_tiles.index(stage * CONSUMERS + CONSUMER), b_tiles.index(stage).permute((1, 0))
+            total = warpgroup_mma_wait(1, deps=[warpgroup_mma(a, b, total, is_async=True)])
+            mbarrier.arrive(free.index(_previous(stage)), pred=k > 0)
+            stage, phase = _next(stage, phase)
+        total = warpgroup_mma_wait(0, deps=[total])
+        mbarrier.arrive(free.index(_previous(stage)))
+        _store(C, staging, total, row, column, CONSUMER)
     tma_store_wait(0)
 
 
 @jit(do_not_specialize=["M"])
-def gemm_persistent_kernel(
-    A, B, C, M, N: gl.constexpr, K: gl.constexpr, STAGES: gl.constexpr, CONSUMERS: gl.constexpr,
-    GROUP: gl.constexpr, SKIP: gl.constexpr, BUFFERS: gl.constexpr,
-):  # fmt: skip
-    a_tiles = gl.allocate_shared_memory(A.dtype, [STAGES * CONSUMERS] + A.block_type.shape, A.layout)
-    b_tiles = gl.allocate_shared_memory(B.dtype, [STAGES] + B.block_type.shape, B.layout)
-    staging = gl.allocate_shared_memory(C.dtype, [BUFFERS * CONSUMERS] + C.block_type.shape, C.layout)
+def gemm_persistent_kernel(A, B, C, M, N: gl.constexpr, K: gl.constexpr, OVERLAPPED: gl.constexpr):
+    if OVERLAPPED:
+        release_next_kernel()
+    a_tiles = gl.allocate_shared_memory(A.dtype, [STAGES * CONSUMERS, ROWS, DEPTH], A.layout)
+    b_tiles = gl.allocate_shared_memory(B.dtype, [STAGES, COLUMNS, DEPTH], B.layout)
+    staging = gl.allocate_shared_memory(C.dtype, [2 * CONSUMERS, ROWS, PIECE], C.layout)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(STAGES):
@@ -136,42 +133,25 @@ def gemm_persistent_kernel(
     ring = (a_tiles, b_tiles, full, free)
     gl.warp_specialize(
         [
-            (_consume, (C, ring, staging, M, N, K, GROUP, SKIP, gl.constexpr(0))),
-            (_consume, (C, ring, staging, M, N, K, GROUP, SKIP, gl.constexpr(1))),
-            (_produce, (A, B, ring, M, N, K, GROUP, SKIP)),
+            (_consume, (C, ring, staging, M, N, K, gl.constexpr(0))),
+            (_consume, (C, ring, staging, M, N, K, gl.constexpr(1))),
+            (_produce, (A, B, ring, M, N, K)),
         ],
-        [4, 1],
-        [232, 40],
+        [4, 1],  # warps of the second consumer and of the producer
+        [232, 40],  # and their registers
     )
 
 
-def _blocks(slot: Slot, rows: int, columns: int) -> Any:
-    layout = gl.NVMMASharedLayout.get_default_for(
-        [rows, columns], gl.bfloat16 if slot.dtype == torch.bfloat16 else gl.float16
-    )
-    return TensorDescriptor(slot, list(slot.shape), list(slot.strides), [rows, columns], layout)
-
-
-def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
-    tiles = ceil_div(problem.length, plan.rows) * ceil_div(problem.n, plan.columns)
-    if not tiles:
-        return []
+def launches(problem: Problem, plan: Plan, t: Any, rows: int) -> list[Launch]:
+    """For the first `rows` rows."""
+    operands = (blocks(t.A, ROWS.value, DEPTH.value), blocks(t.B, COLUMNS.value, DEPTH.value))
     arguments = (
-        *(
-            _blocks(t.A, 64, plan.depth),
-            _blocks(t.B, plan.columns, plan.depth),
-            _blocks(t.C, 64, plan.columns // plan.pieces),
-        ),
-        *(
-            problem.length,
-            problem.n,
-            problem.k,
-            plan.stages,
-            plan.rows // 64,
-            plan.group,
-            plan.skip,
-            2 if plan.pieces == 4 else 1,
-        ),
+        *operands,
+        blocks(t.C, ROWS.value, PIECE.value),
+        rows,
+        problem.n,
+        problem.k,
+        plan.kernel != "persistent",
     )
-    programs = ceil_div(tiles, ceil_div(tiles, 132)) if plan.balance else min(tiles, 132)
+    programs = min(plan.programs, tile_count(rows, problem, PERSISTENT))
     return [Launch(gemm_persistent_kernel, (programs, 1, 1), arguments, {"num_warps": 4})]

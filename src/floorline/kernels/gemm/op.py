@@ -8,6 +8,7 @@ from torch import Tensor
 
 from floorline.kernels.gemm import plan, reference
 from floorline.kernels.runtime.dispatch import Op
+from floorline.kernels.runtime.launch import Launch
 
 MAX_SIZE = 2**31 - 2**10  # of M, N and K; tile coordinates are 32-bit
 
@@ -43,12 +44,17 @@ def _problem(t: Any) -> plan.Problem:
     return plan.Problem(t.A.shape[0], t.B.shape[0], t.B.shape[1], aligned)
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    if chosen.implementation == "hopper":
-        from floorline.kernels.gemm.hopper import launches
-    else:
-        from floorline.kernels.gemm.portable import launches
-    return launches(problem, chosen, t)
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
+    leading, launches = plan.persistent_rows(problem, chosen), list[Launch]()
+    if leading and problem.n:
+        from floorline.kernels.gemm import hopper
+
+        launches += hopper.launches(problem, chosen, t, leading)
+    if leading < problem.length and problem.n:
+        from floorline.kernels.gemm import portable
+
+        launches += portable.launches(problem, chosen, t, leading)
+    return launches
 
 
 def _trial(device: torch.device) -> Callable[[], Tensor]:

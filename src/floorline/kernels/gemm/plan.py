@@ -1,22 +1,22 @@
-"""Choosing a tile.
+"""Choosing a kernel and a tile.
 
 A product with few rows is bound by streaming the weights, and one with thousands by the tensor cores. In between, the
-limit is how fast an SM takes in its operands, about 56 bytes a cycle. One estimate covers all three: waves of tiles,
-each taking as long as the slower of its products and its loads.
+limit is how fast an SM takes in its operands. One estimate covers all three: waves of tiles, each taking as long as the
+slower of its products and its loads.
 """
 
 import functools
-from dataclasses import astuple, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from floorline.hardware.device import Device
 from floorline.kernels.planning import ceil_div, next_power_of_2
 
 FLOPS_PER_CYCLE = 4096  # of one H100 SM
 LOAD_BYTES_PER_CYCLE = 56
-CYCLES_PER_TILE = 3000  # to fill the pipeline and store the result
-# TMA fills a row outside the tensor with zeros five times more slowly than it loads one.
-MISSING_ROW_COST = 5
+START_CYCLES = 4000  # to fill a pipeline and store a tile
+EPILOGUE_CYCLES = 1500  # the part of that which the persistent kernel pays for each tile
+MISSING_ROW_COST = 5  # TMA fills a row outside the tensor this many times more slowly than it loads one
+NARROWEST_PRODUCT = 64  # a wgmma with fewer rows of A takes as long
 
 
 @dataclass(frozen=True)
@@ -29,82 +29,105 @@ class Problem:
 
 @dataclass(frozen=True)
 class Plan:
-    kernel: str  # "pointers" (any layout, SM80), "tma", or "persistent" (Gluon)
-    rows: int  # of A in a tile; for "tma" with `transposed`, the sum of one or two powers of two
+    # "pointers" (any layout, SM80), "tma", "persistent" (Gluon), or "persistent+tma": whole waves in the Gluon kernel
+    # and the remaining rows in the tile given here.
+    kernel: str
+    rows: int  # for the TMA kernel, the sum of one or two powers of two
     columns: int
     depth: int  # of K in a pipeline stage
     stages: int
     warps: int = 4
-    transposed: bool = False  # B is the 64-row operand of wgmma, and A the one that may be as narrow as 8
-    splits: int = 1  # of K, for "pointers"
-    tma_store: bool = False
-    group: int = 16
-    pieces: int = 4
-    skip: bool = False
-    balance: bool = False
+    splits: int = 1  # of K; "pointers" only
+    programs: int = 0  # of the persistent kernel
 
     @property
     def implementation(self) -> str:
-        return "hopper" if self.kernel == "persistent" else "triton"
+        return "hopper" if self.programs else "triton"
 
 
-def _staged(kernel: str, rows: int, columns: int, depth: int, device: Device, **more: Any) -> Plan:
-    """With as many stages as shared memory holds. The Gluon kernel keeps 32 KiB of it for its epilogue."""
-    room = device.shared_bytes - 512 - (2**15 if kernel == "persistent" else 0)
-    most = 12 if device.sm == (9, 0) and kernel != "pointers" else 4
-    return Plan(kernel, rows, columns, depth, min(most, room // (2 * (rows + columns) * depth)), **more)
+PERSISTENT = Plan("persistent", rows=128, columns=256, depth=64, stages=4, warps=8)
+
+# (rows, columns, depth, warps). A step of the TMA kernel takes 0.2 us or more, so small tiles take deep steps.
+_POINTER_TILES = ((16, 32, 256, 4), (32, 64, 128, 4), (64, 64, 64, 4), (128, 128, 32, 8))
+_TMA_TILES = (
+    *((rows, 64, 256, 4) for rows in (16, 32)),
+    *((rows, 64, 128, 4) for rows in (64, 80, 96, 160)),
+    *((rows, 64, 64, 4) for rows in (128, 192)),
+    (64, 128, 128, 4),
+    *((rows, 128, 64, 4) for rows in (128, 192)),
+    (256, 128, 64, 8),
+)
+
+
+def row_blocks(plan: Plan) -> tuple[int, int]:
+    """A tile's rows as a power of two and the rest."""
+    first = 1 << (plan.rows.bit_length() - 1)
+    return first, plan.rows - first
+
+
+def tile_count(rows: int, problem: Problem, plan: Plan) -> int:
+    return ceil_div(rows, plan.rows) * ceil_div(problem.n, plan.columns)
+
+
+def persistent_rows(problem: Problem, plan: Plan) -> int:
+    """The leading rows that go to the Gluon kernel."""
+    if plan.kernel != "persistent+tma":
+        return problem.length if plan.kernel == "persistent" else 0
+    whole_waves = tile_count(problem.length, problem, PERSISTENT) // plan.programs
+    row_tiles = whole_waves * plan.programs // max(1, ceil_div(problem.n, PERSISTENT.columns))
+    return min(problem.length, row_tiles * PERSISTENT.rows)
 
 
 @functools.cache
-def _tiles(device: Device, aligned: bool) -> list[Plan]:
-    if not aligned or device.sm != (9, 0):
-        shapes = [(16, 32, 256, 4), (32, 64, 128, 4), (64, 64, 64, 4), (128, 128, 32, 8)]
-        return [_staged("pointers", *shape[:3], device, warps=shape[3]) for shape in shapes]
-    # A step of the TMA kernel costs at least 0.2 us whatever its size, so small tiles take deep steps.
-    narrow = [(16, 64, 256), (32, 64, 256), (64, 64, 128), (80, 64, 128), (96, 64, 128), (128, 64, 64)]
-    narrow += [(16, 128, 128), (32, 128, 128), (64, 128, 64)]
-    wide = [(80, 128, 128), (96, 128, 128), (128, 128, 64), (160, 128, 64), (192, 128, 64)]
-    wide += [(144, 256, 64), (160, 256, 64), (192, 256, 64)]
-    return [
-        *(_staged("tma", *shape, device, transposed=True) for shape in narrow),
-        _staged("persistent", 128, 256, 64, device),
-        *(_staged("tma", *shape, device, warps=8, transposed=True, tma_store=True) for shape in wide),
-        _staged("tma", 128, 256, 64, device, warps=8, tma_store=True),
-    ]
-
-
-def _tile_count(problem: Problem, plan: Plan) -> int:
-    return ceil_div(problem.length, plan.rows) * ceil_div(problem.n, plan.columns)
+def _tiles(kernel: str, device: Device) -> tuple[Plan, ...]:
+    """With as many stages as shared memory holds."""
+    shapes, most = (_TMA_TILES, 9) if kernel == "tma" else (_POINTER_TILES, 4)
+    room = device.shared_bytes - 512
+    return tuple(
+        Plan(kernel, rows, columns, depth, min(most, room // (2 * (rows + columns) * depth)), warps)
+        for rows, columns, depth, warps in shapes
+    )
 
 
 def _cycles(problem: Problem, plan: Plan, device: Device) -> float:
+    sms, leading = device.multiprocessors, persistent_rows(problem, plan)
+    cycles = idle = 0.0
+    if leading:
+        tiles = tile_count(leading, problem, PERSISTENT)
+        per_tile = 2 * PERSISTENT.rows * PERSISTENT.columns * problem.k / FLOPS_PER_CYCLE + EPILOGUE_CYCLES
+        cycles, idle = START_CYCLES + ceil_div(tiles, sms) * per_tile, -tiles % sms * per_tile
     missing = max(0, plan.rows - problem.length) if plan.kernel != "pointers" else 0
     loading = 2 * (plan.rows + plan.columns + (MISSING_ROW_COST - 1) * missing) / LOAD_BYTES_PER_CYCLE
-    multiplying = 2 * plan.rows * plan.columns / FLOPS_PER_CYCLE
-    waves = ceil_div(_tile_count(problem, plan) * plan.splits, device.multiprocessors)
-    per_tile = max(loading, multiplying) * problem.k / plan.splits + CYCLES_PER_TILE
-    if plan.kernel == "persistent":  # later tiles find the pipeline full
-        return waves * per_tile - 0.6 * CYCLES_PER_TILE * (waves - 1) + 500
-    return waves * per_tile
+    multiplying = (
+        2 * sum(max(rows, NARROWEST_PRODUCT) for rows in row_blocks(plan) if rows) * plan.columns / FLOPS_PER_CYCLE
+    )
+    per_tile = max(loading, multiplying) * problem.k / plan.splits + START_CYCLES
+    # The second kernel starts on the SMs that the first leaves idle.
+    tiles = tile_count(problem.length - leading, problem, plan) * plan.splits - int(idle / per_tile)
+    return cycles + ceil_div(max(tiles, leading < problem.length), sms) * per_tile
 
 
-def _split(problem: Problem, device: Device) -> Plan | None:
+def _split(problem: Problem, device: Device) -> list[Plan]:
     """For a product whose tiles would leave three quarters of the SMs idle."""
-    plan = min(_tiles(device, False)[:3], key=lambda tile: _cycles(problem, tile, device))
-    splits = min(device.multiprocessors // max(1, _tile_count(problem, plan)), problem.k // 1024, 16)
-    return replace(plan, splits=next_power_of_2(splits + 1) // 2) if splits >= 4 else None
+    plan = min(_tiles("pointers", device), key=lambda tile: _cycles(problem, tile, device))
+    splits = min(device.multiprocessors // max(1, tile_count(problem.length, problem, plan)), problem.k // 1024, 16)
+    return [replace(plan, splits=next_power_of_2(splits + 1) // 2)] if splits >= 4 else []
 
 
 def _ranked(problem: Problem, device: Device) -> list[Plan]:
-    ranked = sorted(_tiles(device, problem.aligned), key=lambda plan: _cycles(problem, plan, device))
-    split = _split(problem, device)
-    return [split, *ranked] if split else ranked
+    plans = list(_tiles("tma" if problem.aligned and device.sm == (9, 0) else "pointers", device))
+    if plans[0].kernel == "tma":
+        mixed = [replace(plan, kernel="persistent+tma", programs=device.multiprocessors) for plan in plans]
+        plans.append(replace(PERSISTENT, programs=device.multiprocessors))
+        if 0 < persistent_rows(problem, mixed[0]) < problem.length:
+            plans += sorted(mixed, key=lambda plan: _cycles(problem, plan, device))[:3]
+    return _split(problem, device) + sorted(plans, key=lambda plan: _cycles(problem, plan, device))
 
 
 def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
-        rows, columns, depth = (min(max(16, next_power_of_2(size)), 1024) for size in astuple(problem)[:3])
-        return Plan("pointers", rows, columns, depth, 1)
+        rows, columns, depth = (min(max(16, next_power_of_2(n)), 1024) for n in (problem.length, problem.n, problem.k))
+        return Plan("pointers", rows, columns, depth, stages=1)
     return next(plan for plan in _ranked(problem, device) if plan.implementation == "triton")
 
 
@@ -113,14 +136,8 @@ def default(problem: Problem, device: Device) -> Plan:
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    """The tiles that the estimate puts near the best, and the Gluon kernel always."""
-    ranked = _ranked(problem, device)
-    limit = 1.3 * min(_cycles(problem, plan, device) for plan in ranked if plan.splits == 1)
-    return [
-        plan
-        for plan in ranked
-        if _cycles(problem, plan, device) <= limit or plan.splits > 1 or plan.kernel == "persistent"
-    ]
+    """The four that the estimate likes best, and the Gluon kernel always."""
+    return [plan for rank, plan in enumerate(_ranked(problem, device)) if rank < 4 or plan.kernel == "persistent"]
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:

@@ -1,6 +1,6 @@
 """Two plain Triton kernels with one tile a program: one through pointers for any layout, and one through TMA.
 
-Up to a few hundred rows the TMA kernel is the fastest that we have, because it has the shortest prologue.
+Up to one wave of tiles the TMA kernel is faster than the Gluon one, because its prologue is shorter.
 """
 
 from typing import Any
@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from floorline.kernels.gemm.plan import Plan, Problem
-from floorline.kernels.parts.tiles import grouped_tile, slid_start
+from floorline.kernels.gemm.plan import Plan, Problem, row_blocks, tile_count
+from floorline.kernels.parts.tiles import grouped_tile, slid_back
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.runtime.slot import Slot
@@ -60,62 +60,70 @@ def gemm_merge_kernel(workspace, C, M, c_stride, N: tl.constexpr, SPLITS: tl.con
     tl.store(C + cell // N * c_stride + cell % N, total, cell < count)
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M", "first_row"])
 def gemm_tma_kernel(
-    A, A_more, B, C, CD, CD_more, M, c_stride,
+    A, A_more, B, C, M, first_row, c_stride,
     N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, MORE: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, TRANSPOSED: tl.constexpr,
+    DEPTH: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """A tile has ROWS + MORE rows. Triton's blocks are powers of two, so MORE gets a product of its own."""
-    row_tile, column_tile = grouped_tile(tl.program_id(0), tl.cdiv(M, ROWS + MORE), (N + COLUMNS - 1) // COLUMNS, 16)
-    row, column = slid_start(row_tile, M, ROWS + MORE), column_tile * COLUMNS
-    total = tl.zeros((COLUMNS, ROWS) if TRANSPOSED else (ROWS, COLUMNS), tl.float32)
+    """Rows from `first_row` on, in tiles of ROWS + MORE: blocks are powers of two, so MORE gets a product of its own.
+
+    B is the 64-row operand of wgmma, which lets A be narrow. C is a descriptor if `c_stride` is None.
+    """
+    row_tiles = tl.cdiv(M - first_row, ROWS + MORE)
+    row_tile, column_tile = grouped_tile(tl.program_id(0), row_tiles, (N + COLUMNS - 1) // COLUMNS, 16)
+    own_row, column = first_row + row_tile * (ROWS + MORE), column_tile * COLUMNS
+    row = slid_back(own_row, M, ROWS + MORE)
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
     if MORE:
         more = tl.zeros((COLUMNS, MORE), tl.float32)
     for k in range(0, K, DEPTH):
-        b, a = B.load([column, k]), A.load([row, k])
-        total = tl.dot(b, a.T, total) if TRANSPOSED else tl.dot(a, b.T, total)
+        b = B.load([column, k])
+        total = tl.dot(b, A.load([row, k]).T, total)
         if MORE:
             more = tl.dot(b, A_more.load([row + ROWS, k]).T, more)
-    own = row_tile * (ROWS + MORE)  # rows below this belong to the previous tile
-    if CD is not None:
-        CD.store([row, column], (total.T if TRANSPOSED else total).to(CD.dtype))
-        if MORE:
-            CD_more.store([row + ROWS, column], more.T.to(CD.dtype))
+    if c_stride is None:
+        C.store([row, column], total.T.to(C.dtype))  # rows shared with a neighbour get the same bits twice
     else:
-        _store(C, c_stride, total.T if TRANSPOSED else total, row, column, own, M, N)
+        _store(C, c_stride, total.T, row, column, own_row, M, N)
         if MORE:
-            _store(C, c_stride, more.T, row + ROWS, column, own, M, N)
+            _store(C, c_stride, more.T, row + ROWS, column, own_row, M, N)
+    if OVERLAPS and tl.program_id(0) == tl.num_programs(0) - 1:
+        # What follows in the stream waits for this kernel alone, so it must not end before the one that it overlaps.
+        tl.extra.cuda.gdc_wait()
 
 
 def _blocks(slot: Slot, rows: int, columns: int) -> Any:
     return TensorDescriptor(slot, list(slot.shape), list(slot.strides), [rows, columns]) if rows else None
 
 
-def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
-    m, n, k = problem.length, problem.n, problem.k
-    grid = (ceil_div(m, plan.rows) * ceil_div(n, plan.columns), plan.splits, 1)
-    options = {"num_warps": plan.warps, "num_stages": plan.stages}
-    if not grid[0]:
-        return []
-    if plan.kernel == "tma":
-        rows = 1 << (plan.rows.bit_length() - 1)
-        more = plan.rows - rows
-        tensors = (
-            _blocks(t.A, rows, plan.depth),
-            _blocks(t.A, more, plan.depth),
-            _blocks(t.B, plan.columns, plan.depth),
-            t.C,
-            _blocks(t.C, rows * plan.tma_store, plan.columns),
-            _blocks(t.C, more * plan.tma_store, plan.columns),
-        )
-        tile = (rows, more, plan.columns, plan.depth, plan.transposed)
-        return [Launch(gemm_tma_kernel, grid, (*tensors, m, t.C.strides[0], n, k, *tile), options)]
+def _tma_launch(problem: Problem, plan: Plan, t: Any, first_row: int) -> Launch:
+    (rows, more), overlaps = row_blocks(plan), plan.kernel != "tma"
+    operands = (_blocks(t.A, rows, plan.depth), _blocks(t.A, more, plan.depth), _blocks(t.B, plan.columns, plan.depth))
+    # A TMA store gains 1.5% on large tiles, and on small ones only costs a descriptor.
+    by_tma = rows >= 128 and not more and not overlaps
+    result, stride = (_blocks(t.C, rows, plan.columns), None) if by_tma else (t.C, t.C.strides[0])
+    sizes = (problem.n, problem.k, rows, more, plan.columns, plan.depth)
+    return Launch(
+        gemm_tma_kernel,
+        (tile_count(problem.length - first_row, problem, plan), 1, 1),
+        (*operands, result, problem.length, first_row, stride, *sizes, overlaps),
+        {"num_warps": plan.warps, "num_stages": plan.stages, "launch_pdl": overlaps and first_row > 0},
+    )
 
-    target, stride = (t.workspace, n) if plan.splits > 1 else (t.C, t.C.strides[0])
-    sizes = (plan.rows, plan.columns, plan.depth, plan.splits)
+
+def launches(problem: Problem, plan: Plan, t: Any, first_row: int) -> list[Launch]:
+    """For the rows from `first_row` on."""
+    if plan.kernel != "pointers":
+        return [_tma_launch(problem, plan, t, first_row)]
+    m, n = problem.length, problem.n
+    result, stride = (t.workspace, n) if plan.splits > 1 else (t.C, t.C.strides[0])
+    sizes = (n, problem.k, plan.rows, plan.columns, plan.depth, plan.splits)
     product = Launch(
-        gemm_kernel, grid, (t.A, t.B, target, m, t.A.strides[0], t.B.strides[0], stride, n, k, *sizes), options
+        gemm_kernel,
+        (tile_count(m, problem, plan), plan.splits, 1),
+        (t.A, t.B, result, m, t.A.strides[0], t.B.strides[0], stride, *sizes),
+        {"num_warps": plan.warps, "num_stages": plan.stages},
     )
     if plan.splits == 1:
         return [product]

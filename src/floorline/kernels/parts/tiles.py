@@ -1,4 +1,4 @@
-"""The order in which programs take the tiles of a matrix."""
+"""Where programs find their tiles. Plain integer arithmetic, so Triton and Gluon kernels can both call it."""
 
 import triton
 import triton.language as tl
@@ -14,9 +14,9 @@ def grouped_tile(tile, row_tiles, column_tiles, GROUP: tl.constexpr):
 
 
 @triton.jit
-def slid_start(tile, size, TILE: tl.constexpr):
-    """Where a tile starts if the last one slides back to end with the tensor, and so overlaps its neighbour.
+def slid_back(start, size, TILE: tl.constexpr):
+    """`start`, moved back if a tile there would end past `size`. The tile then overlaps its neighbour.
 
     TMA fills rows outside a tensor about five times more slowly than it loads real ones.
     """
-    return max(min(tile * TILE, size - TILE), 0)
+    return max(min(start, size - TILE), 0)

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -26,6 +27,18 @@ def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     Dynamo's own guard does this in one C++ call, several times faster than reading the attributes from Python.
     """
+    firsts = [next(j for j, other in enumerate(tensors) if other is t) for t in tensors]
+    if repeats := [(i, j) for i, j in enumerate(firsts) if i != j]:  # Dynamo's guard refuses a tensor given twice
+        distinct = [i == j for i, j in enumerate(firsts)]
+        guard = layout_guard([*compress(tensors, distinct)])
+
+        def with_repeats(*these: torch.Tensor) -> bool:
+            for i, j in repeats:
+                if these[i] is not these[j]:
+                    return False
+            return guard(*compress(these, distinct))
+
+        return with_repeats
     try:
         sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
         guards: Any = torch._C._dynamo.guards

@@ -1,5 +1,8 @@
 """Gluon's names, under one spelling for every supported Triton."""
 
+from typing import Any
+
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -11,19 +14,36 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from floorline.kernels.runtime.slot import Slot
+
 jit = gluon.jit
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
+
+@jit
+def release_next_kernel():  # type: ignore[no-untyped-def]
+    """Let a kernel launched with `launch_pdl` start on whichever SMs are free."""
+    gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+def blocks(slot: Slot, *block: int) -> Any:
+    """A TMA descriptor over a 16-bit tensor, with the swizzle that wgmma wants."""
+    dtype = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}[slot.dtype]
+    layout = gl.NVMMASharedLayout.get_default_for(list(block), dtype)
+    return TensorDescriptor(slot, list(slot.shape), list(slot.strides), list(block), layout)
+
+
 __all__ = [
-    "TensorDescriptor",
     "barrier",
+    "blocks",
     "fence_async_shared",
     "gl",
     "jit",
     "mbarrier",
+    "release_next_kernel",
     "tma_load",
     "tma_store",
     "tma_store_wait",
