@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from floorline.hardware.datasheet import find_gpu
+from floorline.hardware.datasheet import Gpu, find_gpu, require_gpu
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,14 @@ class Device:
         return gpu.name if gpu else self.name
 
 
-H100 = Device("NVIDIA H100 80GB HBM3", (9, 0), 132, 50 * 2**20, 227 * 1024)
-A100 = Device("NVIDIA A100-SXM4-80GB", (8, 0), 108, 40 * 2**20, 163 * 1024)
+_SHARED_KIB = {(7, 5): 64, (8, 0): 163, (8, 9): 99, (9, 0): 227, (10, 0): 227}
+
+
+def from_datasheet(gpu: Gpu) -> Device:
+    return Device(gpu.name, gpu.sm, gpu.multiprocessors, gpu.l2_bytes, 1024 * _SHARED_KIB[gpu.sm])
+
+
+H100 = from_datasheet(require_gpu("H100"))
+A100 = from_datasheet(require_gpu("A100"))
 # Triton's interpreter runs one program at a time in NumPy, so plans give it few, large programs.
 INTERPRETER = Device("CPU", (0, 0), 1, 0, 2**30)

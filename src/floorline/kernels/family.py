@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from floorline.hardware.floor import Work
 
@@ -49,6 +50,7 @@ class Signature:
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
     flops: Callable[[Axes], int]
+    problems: Callable[[Axes], Sequence[Any]]  # the planner's problems that these axes can pose, whatever the layout
     tolerances: Mapping[str, Tolerance]
     operand: str = "fp32"
     constraints: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ A family's `plan.py` is its planner. It defines
     portable(problem, device)        the same without Gluon; only where `default` can give a `hopper` plan
     candidates(problem, device)      the plans that `floorline tune` tries
     workspace_bytes(problem, plan)   the scratch memory that a call needs
+    longest_with_workspace(problem, device)   the length past which no plan needs any
 """
 
 import dataclasses
@@ -94,16 +95,22 @@ def _tuned(planner: ModuleType, device: Device, problem: Any) -> list[tuple[Path
 
 
 def choose(planner: ModuleType, problem: Any, device: Device) -> Any:
-    """The plan tuned for the next length up. A table speaks only for lengths within a quarter of a tuned one."""
+    """The plan tuned for the next length up, if that is within a quarter and has the same default plan.
+
+    A change of default marks a change of regime, across which a measurement says nothing.
+    """
+    default = planner.default(problem, device)
     for path, plans in _tuned(planner, device, problem):
         length = min((n for n in plans if 0.75 * n <= problem.length <= n), default=None)
         if length is None:
             continue
-        known = planner.candidates(dataclasses.replace(problem, length=length), device)
+        if planner.default(tuned := dataclasses.replace(problem, length=length), device) != default:
+            continue
+        known = planner.candidates(tuned, device)
         if plans[length] in known:
             return known[known.index(plans[length])]  # ours, not the file's: 4.0 equals 4 but is no tile size
         _ignore(f"{path}: these kernels have no plan with {describe(plans[length])}")
-    return planner.default(problem, device)
+    return default
 
 
 def at_every_length(planner: ModuleType, problem: Any, device: Device) -> list[Any]:

@@ -125,7 +125,7 @@ _OP = Op(
     },
     outputs=("output", "new_state"),
     options={"scale": "float?", "inplace": "bool"},
-    in_place={"new_state": "state"},
+    in_place=lambda t: {"new_state": "state"} if t.inplace or not t.state_indices else {},
     check=_check,
     results=_results,
     problem=_problem,

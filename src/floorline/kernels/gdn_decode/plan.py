@@ -47,3 +47,7 @@ def candidates(problem: Problem, device: Device) -> list[Plan]:
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
     return 0
+
+
+def longest_with_workspace(problem: Problem, device: Device) -> int:
+    return 0

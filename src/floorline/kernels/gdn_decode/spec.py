@@ -1,6 +1,7 @@
 """The published definition, its shapes, cost and tolerance."""
 
 from floorline.kernels.family import FLOATS, Argument, Builtin, Signature, Tolerance
+from floorline.kernels.gdn_decode.plan import Problem
 
 _QK = ("batch_size", "seq_len", "num_q_heads", "head_size")
 _V = ("batch_size", "seq_len", "num_v_heads", "head_size")
@@ -37,6 +38,7 @@ GDN_DECODE = Signature(
         Argument("new_state", _STATE, ("float32",), "The state after this token.", ("final_state",)),
     ),
     flops=lambda n: 7 * n["batch_size"] * n["num_v_heads"] * n["head_size"] ** 2,
+    problems=lambda n: [Problem(n["batch_size"], n["num_v_heads"], n["head_size"], n["head_size"])],
     # The output may be one bf16 step off. The state is fp32 throughout, and errors in it compound over a sequence.
     tolerances={"output": Tolerance(element=1e-2, row=3e-3), "new_state": Tolerance(element=1e-5, row=1e-5)},
 )

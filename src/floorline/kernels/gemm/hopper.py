@@ -11,7 +11,7 @@ boundaries, so the next tile's operands arrive during this one's epilogue. Each 
 from typing import Any
 
 from floorline.kernels.gemm.plan import PERSISTENT, Plan, Problem, tile_count
-from floorline.kernels.parts.tiles import grouped_tile, slid_back
+from floorline.kernels.parts.tiles import grouped_tile
 from floorline.kernels.runtime.gluon import (
     barrier,
     blocks,
@@ -33,6 +33,7 @@ ROWS = gl.constexpr(PERSISTENT.rows // 2)  # of one consumer
 COLUMNS = gl.constexpr(PERSISTENT.columns)
 DEPTH = gl.constexpr(PERSISTENT.depth)
 STAGES = gl.constexpr(PERSISTENT.stages)
+BAND = gl.constexpr(22)  # row tiles; 22 x 6 tiles are one wave of an H100
 # Four stages leave 32 KiB of shared memory, so the result leaves in quarters, through two buffers a consumer.
 PIECE = gl.constexpr(PERSISTENT.columns // 4)
 
@@ -54,10 +55,10 @@ def _tile_counts(M, N: gl.constexpr):
 
 
 @jit
-def _corner(tile, consumer, M, N: gl.constexpr):
+def _corner(tile, M, N: gl.constexpr):
     row_tiles, column_tiles = _tile_counts(M, N)
-    row_tile, column_tile = grouped_tile(tile, row_tiles, column_tiles, 16)
-    return slid_back((row_tile * CONSUMERS + consumer) * ROWS, M, ROWS), column_tile * COLUMNS
+    row_tile, column_tile = grouped_tile(tile, row_tiles, column_tiles, BAND)
+    return row_tile * CONSUMERS * ROWS, column_tile * COLUMNS
 
 
 @jit
@@ -65,10 +66,12 @@ def _produce(A, B, ring, M, N: gl.constexpr, K: gl.constexpr):
     a_tiles, b_tiles, full, free = ring
     row_tiles, column_tiles = _tile_counts(M, N)
     stage, phase = 0, 1  # waiting on the phase before a barrier's first passes at once
+    backwards = 0
     for tile in range(gl.program_id(0), row_tiles * column_tiles, gl.num_programs(0)):
-        upper, column = _corner(tile, 0, M, N)
-        lower, _ = _corner(tile, 1, M, N)
-        for k in range(0, K, DEPTH):
+        upper, column = _corner(tile, M, N)
+        lower = gl.where(upper + ROWS < M, upper + ROWS, 0)  # an idle consumer gets real rows, which load faster
+        for step in range(0, K, DEPTH):
+            k = gl.where(backwards == 1, (K - 1) // DEPTH * DEPTH - step, step)
             mbarrier.wait(free.index(stage), phase)
             arrived = full.index(stage)
             mbarrier.expect(arrived, CONSUMERS * A.block_type.nbytes + B.block_type.nbytes)
@@ -76,6 +79,7 @@ def _produce(A, B, ring, M, N: gl.constexpr, K: gl.constexpr):
             tma_load(A, [upper, k], arrived, a_tiles.index(stage * CONSUMERS))
             tma_load(A, [lower, k], arrived, a_tiles.index(stage * CONSUMERS + 1))
             stage, phase = _next(stage, phase)
+        backwards ^= 1  # the next wave starts with the part of A that is freshest in L2
 
 
 @jit
@@ -104,17 +108,24 @@ def _consume(C, ring, staging, M, N: gl.constexpr, K: gl.constexpr, CONSUMER: gl
     row_tiles, column_tiles = _tile_counts(M, N)
     stage, phase = 0, 0
     for tile in range(gl.program_id(0), row_tiles * column_tiles, gl.num_programs(0)):
-        row, column = _corner(tile, CONSUMER, M, N)
-        total = gl.zeros((ROWS, COLUMNS), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16]))
-        for k in range(0, K, DEPTH):
-            mbarrier.wait(full.index(stage), phase)
-            a, b = a_tiles.index(stage * CONSUMERS + CONSUMER), b_tiles.index(stage).permute((1, 0))
-            total = warpgroup_mma_wait(1, deps=[warpgroup_mma(a, b, total, is_async=True)])
-            mbarrier.arrive(free.index(_previous(stage)), pred=k > 0)
-            stage, phase = _next(stage, phase)
-        total = warpgroup_mma_wait(0, deps=[total])
-        mbarrier.arrive(free.index(_previous(stage)))
-        _store(C, staging, total, row, column, CONSUMER)
+        row, column = _corner(tile, M, N)
+        row += CONSUMER * ROWS
+        if CONSUMER > 0 and row >= M:  # hand the stages straight back: at the power limit, energy is time
+            for _ in range(0, K, DEPTH):
+                mbarrier.wait(full.index(stage), phase)
+                mbarrier.arrive(free.index(stage))
+                stage, phase = _next(stage, phase)
+        else:
+            total = gl.zeros((ROWS, COLUMNS), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16]))
+            for step in range(0, K, DEPTH):
+                mbarrier.wait(full.index(stage), phase)
+                a, b = a_tiles.index(stage * CONSUMERS + CONSUMER), b_tiles.index(stage).permute((1, 0))
+                total = warpgroup_mma_wait(1, deps=[warpgroup_mma(a, b, total, is_async=True)])
+                mbarrier.arrive(free.index(_previous(stage)), pred=step > 0)
+                stage, phase = _next(stage, phase)
+            total = warpgroup_mma_wait(0, deps=[total])
+            mbarrier.arrive(free.index(_previous(stage)))
+            _store(C, staging, total, row, column, CONSUMER)
     tma_store_wait(0)
 
 

@@ -104,7 +104,9 @@ def _cycles(problem: Problem, plan: Plan, device: Device) -> float:
     per_tile = max(loading, multiplying) * problem.k / plan.splits + START_CYCLES
     # The second kernel starts on the SMs that the first leaves idle.
     tiles = tile_count(problem.length - leading, problem, plan) * plan.splits - int(idle / per_tile)
-    return cycles + ceil_div(max(tiles, leading < problem.length), sms) * per_tile
+    cycles += ceil_div(max(tiles, leading < problem.length), sms) * per_tile
+    # A second kernel has to gain clearly: at the power limit, an idle SM's share of the power goes to the others.
+    return cycles * (1.03 if plan.kernel == "persistent+tma" else 1)
 
 
 def _split(problem: Problem, device: Device) -> list[Plan]:
@@ -142,3 +144,7 @@ def candidates(problem: Problem, device: Device) -> list[Plan]:
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
     return 4 * plan.splits * problem.length * problem.n if plan.splits > 1 else 0
+
+
+def longest_with_workspace(problem: Problem, device: Device) -> int:
+    return device.multiprocessors // 4 * max(rows for rows, *_ in _POINTER_TILES)

@@ -19,10 +19,10 @@ MERGE_BLOCK = 512
 
 
 @triton.jit
-def _store(C, c_stride, total, first_row, first_column, lowest_row, M, N: tl.constexpr):
+def _store(C, c_stride, total, first_row, first_column, lowest_row, M, N: tl.constexpr, COLUMNS: tl.constexpr):
     row = first_row + tl.arange(0, total.shape[0])[:, None]
-    column = first_column + tl.arange(0, total.shape[1])[None, :]
-    inside = (row >= lowest_row) & (row < M) & ((column < N) | (N % total.shape[1] == 0))
+    column = first_column + tl.arange(0, COLUMNS)[None, :]
+    inside = (row >= lowest_row) & (row < M) & ((column < N) | (N % COLUMNS == 0))
     tl.store(C + row.to(tl.int64) * c_stride + column, total, inside)
 
 
@@ -46,7 +46,7 @@ def gemm_kernel(
         total = tl.dot(a, b.T, total)
     if SPLITS > 1:
         C = C.to(tl.pointer_type(tl.float32)) + tl.program_id(1).to(tl.int64) * M * N
-    _store(C, c_stride, total, row_tile * ROWS, column_tile * COLUMNS, 0, M, N)
+    _store(C, c_stride, total, row_tile * ROWS, column_tile * COLUMNS, 0, M, N, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -85,9 +85,9 @@ def gemm_tma_kernel(
     if c_stride is None:
         C.store([row, column], total.T.to(C.dtype))  # rows shared with a neighbour get the same bits twice
     else:
-        _store(C, c_stride, total.T, row, column, own_row, M, N)
+        _store(C, c_stride, total.T, row, column, own_row, M, N, COLUMNS)
         if MORE:
-            _store(C, c_stride, more.T, row + ROWS, column, own_row, M, N)
+            _store(C, c_stride, more.T, row + ROWS, column, own_row, M, N, COLUMNS)
     if OVERLAPS and tl.program_id(0) == tl.num_programs(0) - 1:
         # What follows in the stream waits for this kernel alone, so it must not end before the one that it overlaps.
         tl.extra.cuda.gdc_wait()

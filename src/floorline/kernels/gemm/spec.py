@@ -1,6 +1,7 @@
 """The three Qwen-Image definitions and the published Llama one: shapes, cost and tolerance."""
 
 from floorline.kernels.family import Argument, Builtin, Signature, Tolerance
+from floorline.kernels.gemm.plan import Problem
 
 _HALVES = ("bfloat16", "float16")
 
@@ -15,6 +16,7 @@ GEMM = Signature(
     ),
     outputs=(Argument("C", ("M", "N"), _HALVES, "A @ B.T", ("c", "out", "output", "y"), like="A"),),
     flops=lambda n: 2 * n["M"] * n["N"] * n["K"],
+    problems=lambda n: [Problem(n["M"], n["N"], n["K"], aligned) for aligned in (True, False)],
     operand="bf16",
     # fp32 sums and one rounding: at most 3.9e-3 of an element in bf16. A dropped column of K = 12288 is 9e-3 of a row.
     tolerances={"C": Tolerance(element=1e-2, row=5e-3)},

@@ -1,6 +1,7 @@
 """The two published definitions, their shapes, cost and tolerance."""
 
 from floorline.kernels.family import FLOATS, Argument, Builtin, Signature, Tolerance
+from floorline.kernels.rmsnorm.plan import Problem
 
 EPS = 1e-5  # Llama 3.1's, which both definitions fix
 
@@ -21,6 +22,7 @@ def _signature(name: str, *residual: Argument) -> Signature:
         ),
         outputs=(Argument("output", _ROWS, FLOATS, "The normalised rows.", ("out", "y"), like="hidden_states"),),
         flops=lambda n: (4 + len(residual)) * n["batch_size"] * n["hidden_size"],
+        problems=lambda n: [Problem(n["batch_size"], n["hidden_size"], size, bool(residual)) for size in (2, 4)],
         # One bf16 rounding is at most 3.9e-3 of an element and about 1.7e-3 of a row. Peers that round the sum or
         # the normalised value before the last step make two.
         tolerances={"output": Tolerance(element=1e-2, row=5e-3)},

@@ -58,7 +58,7 @@ class Call:
         can work in place there."""
 
         def may_share(written: Slot, other: Slot) -> bool:
-            partner = self.op.in_place.get(self.op.names[written.position])
+            partner = self.op.in_place(self.arguments).get(self.op.names[written.position])
             same_layout = (other.shape, other.strides) == (written.shape, written.strides)
             return other is written or not all(other.shape) or (other.name == partner and same_layout)
 

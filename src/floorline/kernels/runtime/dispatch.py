@@ -42,7 +42,7 @@ class Op:
     inputs: Mapping[str, str]  # name -> "Tensor" or "Tensor?"; the first is never optional
     outputs: tuple[str, ...]
     options: Mapping[str, str]  # name -> its type in a torch schema
-    in_place: Mapping[str, str]  # output -> the one input whose memory it may take over
+    in_place: Callable[[Any], Mapping[str, str]]  # output -> the one input whose memory it may take over
     check: Callable[[Any], None]  # slots; raises on bad inputs or options
     results: Callable[[Any], Sequence[Result]]  # slots or traced tensors -> each output's shape and dtype
     problem: Callable[[Any], Any]  # slots, outputs included -> the planner's Problem

@@ -1,0 +1,34 @@
+import dataclasses
+import json
+
+import pytest
+import torch
+from support.cli import floorline
+from support.kernels import BUILTINS
+
+from floorline.bench import doctor
+from floorline.bench.station import Station
+from floorline.kernels.registry import FAMILIES
+from floorline.kernels.rmsnorm.cases import CASES
+
+
+@pytest.mark.slow
+def test_it_runs_every_op_and_names_what_is_missing():
+    done = floorline("doctor", "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads(done.stdout)
+    assert found["gpu"] == torch.cuda.is_available()
+    assert found["versions"]["torch"] == torch.__version__
+    for family in FAMILIES:
+        assert [found["implementations"][family][name]["status"] for name in ("reference", "triton")] == ["ok", "ok"]
+    assert found["implementations"]["rmsnorm"]["hopper"]["status"] == "unavailable"
+    assert found["peers"]["F.rms_norm"]["usable"]
+    assert all(peer["usable"] != bool(peer["note"]) for peer in found["peers"].values())
+
+
+def test_a_wrong_kernel_is_reported(monkeypatch):
+    wrong = dataclasses.replace(CASES["rmsnorm"], ours=lambda inputs: lambda: inputs["hidden_states"])
+    monkeypatch.setitem(CASES, "rmsnorm", wrong)
+    result = doctor._try(BUILTINS["rmsnorm_h4096"], "triton", Station())
+    assert result["status"] == "failed"
+    assert "outside the tolerance" in result["note"]

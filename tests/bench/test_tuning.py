@@ -1,0 +1,78 @@
+import json
+
+import pytest
+import torch
+from support.cli import floorline
+
+from floorline.bench import tuning
+from floorline.hardware.device import A100
+from floorline.kernels import planning
+from floorline.kernels.rmsnorm import plan as planner
+
+NARROW = ("-k", "fused_add", "--shape", "batch_size=8,hidden_size=512")
+
+
+def contest(rows, *times_us):
+    problem = planner.Problem(rows, 4096, 2, False)
+    plans = list(dict.fromkeys([planner.default(problem, A100), *planner.candidates(problem, A100)]))
+    times = {plan: us for plan, us in zip(plans, times_us, strict=False) if us}
+    return tuning.Contest("rmsnorm_h4096", {"batch_size": rows}, problem, plans, times_us=times)
+
+
+@pytest.mark.parametrize(("times", "winner"), [((10, 9.95, 11), 0), ((10, 9.95, 9.8), 2), ((None, 12, 11), 2)])
+def test_the_default_stays_unless_it_is_clearly_beaten(times, winner):
+    made = contest(8, *times)
+    assert made.winner == made.plans[winner]
+
+
+def test_nothing_wins_if_nothing_was_timed():
+    assert contest(8).winner is None
+
+
+def test_winners_are_added_to_the_table_and_then_chosen(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOORLINE_CACHE_DIR", str(tmp_path))
+    both = [contest(8, 10, 5), contest(800, 10, 11, 5)]
+    assert {tuning.store(each, A100) for each in both} == {tmp_path / "tuned/rmsnorm/tuned-A100.json"}
+    assert [planning.choose(planner, each.problem, A100) for each in both] == [both[0].plans[1], both[1].plans[2]]
+
+
+def test_every_family_has_shapes_to_tune():
+    assert len(tuning.contests(None, [])) == 7 + 3 * 7 + 43 + 2 * 14
+
+
+@pytest.mark.slow
+def test_a_dry_run_compiles_the_candidates_and_stores_nothing(tmp_path):
+    done = floorline("tune", *NARROW, "--dry-run", "--json", env={"FLOORLINE_CACHE_DIR": str(tmp_path)})
+    assert done.returncode == 0, done.stderr
+    (shape,) = json.loads(done.stdout)["shapes"]
+    assert len(shape["plans"]) > 4
+    assert all("block=512" in each["plan"] and each["dropped"] is each["us"] is None for each in shape["plans"])
+    assert not (tmp_path / "tuned").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("-k", "nothing"), "no definition's name contains 'nothing'"),
+        (("--shape", "rows=4"), "no chosen definition runs on the axes rows"),
+        (("-k", "gdn", "--shape", "batch_size=1,num_v_heads=7", "--dry-run"), "needs a multiple of q's 4 heads"),
+        pytest.param(NARROW, "--dry-run", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")),
+    ],
+)
+def test_bad_input(arguments, message):
+    done = floorline("tune", *arguments)
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_tuning_times_every_plan_and_stores_the_winner(tmp_path):
+    done = floorline("tune", *NARROW, "--json", env={"FLOORLINE_CACHE_DIR": str(tmp_path)})
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert all(each["us"] > 0 for each in result["shapes"][0]["plans"])
+    (table,) = tmp_path.glob("tuned/rmsnorm/*.json")
+    (plans,) = json.loads(table.read_text())["plans"].values()
+    assert planning.describe(planner.Plan(**plans["8"])) == result["shapes"][0]["winner"]

@@ -1,0 +1,61 @@
+"""Every GPU kernel compiles, without spilling, on a machine that has no GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from support.paths import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def python(*arguments):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), env.get("PYTHONPATH", "")])
+    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout.splitlines()[-1]
+
+
+def kernels_in(*files):
+    sources = [path.read_text() for file in files for path in (ROOT / "src/floorline/kernels").glob(f"*/{file}")]
+    return {name for source in sources for name in re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)}
+
+
+def test_every_kernel_compiles_for_sm_90():
+    report = json.loads(python("-m", "support.compile_all", "H100"))
+    assert [each for each in report if each["fault"]] == []
+    assert {each["name"] for each in report} == kernels_in("portable.py", "hopper.py")
+    for each in report:
+        if each["name"] in ("gemm_tma_kernel", "gemm_persistent_kernel"):
+            assert {"wgmma", "cp.async.bulk.tensor"} <= set(each["instructions"])
+        if each["name"] == "gdn_decode_kernel":
+            assert ".v4" in each["instructions"]
+
+
+def test_the_portable_kernels_compile_for_sm_80():
+    report = json.loads(python("-m", "support.compile_all", "A100"))
+    assert [each for each in report if each["fault"]] == []
+    assert {each["name"] for each in report} == kernels_in("portable.py") - {"gemm_tma_kernel"}
+
+
+def test_a_spill_and_too_much_shared_memory_are_noticed():
+    program = """
+        import json, torch
+        from floorline import ops
+        from floorline.hardware.device import H100
+        from floorline.kernels.gemm.plan import Plan
+        from floorline.kernels.runtime import offline, scope
+        offline.target(H100)
+        a = torch.empty(512, 4096, dtype=torch.float16, device="meta")
+        plans = Plan("pointers", 16, 512, 64, 2, warps=1), Plan("tma", 64, 64, 256, 5)
+        calls = [scope.observe(lambda: ops.gemm(a, a), dry=True, device=H100, plan=plan)[0] for plan in plans]
+        print(json.dumps([offline.resources(call.launches()[0].compile()).fault(H100) for call in calls]))
+    """
+    spill, shared = json.loads(python("-c", textwrap.dedent(program)))
+    assert spill.startswith("spills")
+    assert "shared memory" in shared

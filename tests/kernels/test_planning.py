@@ -1,0 +1,103 @@
+"""Tuning tables, and the hash that marks results as stale."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import floorline.kernels
+from floorline.hardware.device import A100, H100
+from floorline.kernels import planning, registry
+from floorline.kernels.codehash import code_hash
+from floorline.kernels.gdn_decode import plan as planner
+
+PROBLEM = planner.Problem(40, 8, 128, 128)
+DEFAULT, TUNED = planner.default(PROBLEM, A100), planner.Plan(rows=16, warps=8, lanes=32)
+# A table as version 1 stores it. Every later release must read this text.
+VERSION_1 = """{"version": 1, "device": "A100", "plans": {
+  "value_heads=8 value_size=128 key_size=128": {
+    "40": {"rows": 16, "warps": 8, "lanes": 32}
+  }
+}}
+"""
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOORLINE_CACHE_DIR", str(tmp_path))
+    found = planning.user_table(planner, A100)
+    found.parent.mkdir(parents=True)
+    return found
+
+
+def test_a_table_is_written_in_version_1(path):
+    planning.write_table(path, A100, {planning.problem_key(PROBLEM): {40: TUNED}})
+    assert path.read_text() == VERSION_1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_table_speaks_for_lengths_just_under_a_tuned_one(path, encoding):
+    path.write_text(VERSION_1, encoding, newline="\r\n")
+    chosen = {n: planning.choose(planner, dataclasses.replace(PROBLEM, length=n), A100) for n in (29, 30, 40, 41)}
+    assert chosen == {29: DEFAULT, 30: TUNED, 40: TUNED, 41: DEFAULT}
+    assert planning.choose(planner, dataclasses.replace(PROBLEM, value_heads=16), A100) != TUNED
+
+
+def test_a_table_does_not_speak_across_a_change_of_regime(path):
+    path.write_text(VERSION_1.replace('"40"', '"16"'))
+    short, long = (dataclasses.replace(PROBLEM, length=n) for n in (13, 14))
+    assert planning.choose(planner, long, A100) == TUNED
+    assert planning.choose(planner, short, A100) == planner.default(short, A100) != DEFAULT
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (VERSION_1[:70], "not valid JSON"),
+        ("", "the file is empty"),
+        ("[]", "not a tuning table"),
+        (VERSION_1.replace('"version": 1', '"version": 9'), "version 9"),
+        (VERSION_1.replace("lanes", "stages"), "not a tuning table"),
+        (VERSION_1.replace('"40"', '"forty"'), "not a tuning table"),
+        (VERSION_1.replace('"warps": 8', '"warps": 7'), "no plan with rows=16 warps=7"),
+        (VERSION_1.replace('"warps": 8', '"warps": [8]'), "no plan with"),
+    ],
+)
+def test_a_damaged_or_outdated_table_gives_a_warning_and_the_default(path, text, cause):
+    path.write_text(text)
+    with pytest.warns(UserWarning, match=f"tuned-A100.json.*{cause}.*default plan"):
+        assert planning.choose(planner, PROBLEM, A100) == DEFAULT
+    assert path.read_text() == text
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("builtin", registry.builtins(), ids=lambda builtin: builtin.name)
+def test_the_shipped_tables_hold_only_plans_that_exist(builtin):
+    family = registry.module(builtin.signature.family, "plan")
+    assert json.loads(planning.shipped_table(family, H100).read_text())["plans"]
+    for problem in builtin.signature.problems({**builtin.constants, **builtin.workloads[0]}):
+        for sized in planning.at_every_length(family, problem, H100):
+            assert isinstance(planning.choose(family, sized, H100), family.Plan)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "stale"),
+    [
+        ("gdn_decode/portable.py", "decay * old", "old", True),
+        ("gdn_decode/plan.py", "2**14", "2**15", True),
+        ("gdn_decode/tuned-H100.json", '"warps"', '"warps" ', True),
+        ("parts/gates.py", "1 / 13", "1 / 12", True),
+        ("parts/tiles.py", "within % height", "0", False),
+        ("gdn_decode/portable.py", "# The tile is", "# A tile is", False),
+        ("gdn_decode/portable.py", "One pass over", "A single pass\nover", False),
+        ("gdn_decode/portable.py", "\n", "\r\n", False),
+    ],
+)
+def test_the_code_hash_follows_code_and_not_prose(tmp_path, file, old, new, stale):
+    root = shutil.copytree(Path(floorline.kernels.__file__).parent, tmp_path / "kernels")
+    text = (root / file).read_text()
+    assert old in text
+    (root / file).write_bytes(text.replace(old, new).encode())
+    assert (code_hash("gdn_decode", root) != code_hash("gdn_decode")) == stale

@@ -1,0 +1,55 @@
+import random
+
+import pytest
+import torch
+
+from floorline import ops
+from floorline.errors import InputError
+from floorline.hardware.device import H100
+from floorline.kernels.runtime.scope import observe
+from floorline.memory import op_workspace
+
+
+def declared(m, n, k):
+    a, b = (torch.empty(rows, k, dtype=torch.float16, device="meta") for rows in (m, n))
+    with ops.use("triton"):
+        return observe(lambda: ops.gemm(a, b), dry=True, device=H100)[0].workspace_bytes
+
+
+def test_a_split_product_needs_its_partial_sums():
+    assert op_workspace("gemm", M=4, N=256, K=16384) == declared(4, 256, 16384) == 16 * 4 * 256 * 4
+
+
+def test_most_calls_need_none():
+    assert op_workspace("gemm", M=range(1, 10**9), N=4096, K=4096) == 0
+    assert op_workspace("rmsnorm", batch_size=range(10**9), hidden_size=4096) == 0
+    assert op_workspace("gdn_decode", batch_size=64, num_v_heads=8, head_size=128) == 0
+
+
+def test_the_bound_is_the_most_that_any_call_in_the_range_declares():
+    rng = random.Random(0)
+    for _ in range(6):
+        n, k, most = rng.choice([8, 100, 256, 512]), rng.choice([4096, 8201, 30000]), rng.randint(1, 300)
+        assert op_workspace("gemm", M=range(1, most + 1), N=n, K=k) == max(declared(m + 1, n, k) for m in range(most))
+
+
+def test_the_largest_call_does_not_need_the_most():
+    assert op_workspace("gemm", M=8192, N=256, K=16384) == 0 < op_workspace("gemm", M=range(8193), N=256, K=16384)
+
+
+@pytest.mark.parametrize(
+    ("op", "axes", "message"),
+    [
+        ("gem", {}, "did you mean 'gemm'"),
+        ("gemm", {"M": 1, "N": 1}, "K: gemm needs this axis"),
+        ("gemm", {"N": 1, "K": 1}, "M: gemm needs this axis"),
+        ("gemm", {"M": 1, "N": range(4), "K": 1}, "N: must be a whole number"),
+        ("gemm", {"M": range(0), "N": 1, "K": 1}, "M: must be a whole number or a range"),
+        ("gemm", {"M": -1, "N": 1, "K": 1}, "M: must be a whole number"),
+        ("gemm", {"rows": 1}, "rows: gemm has the axes M, N, K"),
+        ("gemm", {"gpu": "H900"}, "unknown GPU"),
+    ],
+)
+def test_bad_questions(op, axes, message):
+    with pytest.raises(InputError, match=message):
+        op_workspace(op, **axes)

@@ -1,0 +1,45 @@
+"""Compile every kernel for a GPU that need not be there, and print what the compiler reports as JSON.
+
+A process of its own, because the test process runs Triton's interpreter.
+"""
+
+import dataclasses
+import functools
+import json
+import sys
+
+import torch
+
+from floorline.hardware.datasheet import require_gpu
+from floorline.hardware.device import from_datasheet
+from floorline.kernels.runtime import offline, warmup
+from floorline.kernels.runtime.scope import observe
+from support.examples import EXAMPLES
+
+
+def main():
+    device = from_datasheet(require_gpu(sys.argv[1]))
+    offline.target(device)
+    launches = []
+    for function in warmup.builtin_calls():
+        for call in observe(function, dry=True, device=device):
+            launches += warmup.launches_at_every_length(call)
+    for example in EXAMPLES:
+        function = functools.partial(example.op, **example.arguments(device=torch.device("cpu")))
+        for call in observe(function, dry=True, device=device):
+            launches += call.launches()
+            launches += dataclasses.replace(call, problem=dataclasses.replace(call.problem, length=5000)).launches()
+    kernels = {compiled.hash: compiled for compiled in (launch.compile() for launch in launches)}
+    report = [
+        {
+            "name": compiled.name,
+            "fault": offline.resources(compiled).fault(device),
+            "instructions": [word for word in ("wgmma", "cp.async.bulk.tensor", ".v4") if word in compiled.asm["ptx"]],
+        }
+        for compiled in kernels.values()
+    ]
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

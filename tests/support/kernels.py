@@ -1,0 +1,58 @@
+"""What the kernel tests share."""
+
+import torch
+
+from floorline import ops
+from floorline.kernels import registry
+from floorline.kernels.case import build_inputs
+from floorline.kernels.runtime.scope import scoped
+from floorline.measure.compare import compare
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+BUILTINS = {builtin.name: builtin for builtin in registry.builtins()}
+
+
+def generator(seed=0, device=DEVICE):
+    return torch.Generator(device).manual_seed(seed)
+
+
+def inputs_of(definition, seed=0, device=DEVICE, **axes):
+    return build_inputs(BUILTINS[definition], axes, generator(seed, device))
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def kernel(plan=None):
+    """Run a kernel, not the reference: the GPU's own choice, or the portable one in the interpreter."""
+    return scoped(plan=plan) if plan or DEVICE.type == "cuda" else ops.use("triton")
+
+
+def faults(definition, actual, expected):
+    """By the definition's own tolerances, for its outputs in order."""
+    tolerances = BUILTINS[definition].signature.tolerances.values()
+    triples = zip(as_tuple(actual), as_tuple(expected), tolerances, strict=False)
+    return [
+        fault for got, wanted, tolerance in triples if (fault := compare(got, wanted.to(got.device), tolerance).fault)
+    ]
+
+
+def fenced(tensor, fill=None, gap=16):
+    """A copy in the middle of a larger buffer of NaN (or a wild index), with `gap` elements between its rows.
+
+    Returns the view, and a function that says whether everything around it is untouched.
+    """
+    fill = fill if fill is not None else float("nan") if tensor.is_floating_point() else 2**30
+    rows, width = (1, len(tensor)) if tensor.ndim == 1 else (len(tensor), tensor[0].numel())
+    buffer = torch.full((rows + 2, -(-width // 16) * 16 + gap), fill, dtype=tensor.dtype, device=tensor.device)
+    inner = buffer[1:-1, :width]
+    view = inner[0] if tensor.ndim == 1 else inner.unflatten(1, tensor.shape[1:])
+    view.copy_(tensor)
+
+    def intact():
+        around = buffer.clone()
+        around[1:-1, :width] = fill
+        return bool(around.isnan().all() if fill != fill else (around == fill).all())
+
+    return view, intact
