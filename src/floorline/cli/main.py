@@ -15,6 +15,10 @@ COMMANDS = (
     "bench",
     "tune",
     "report",
+    "compare",
+    "shapes",
+    "floor",
+    "export",
     "fit",
     "doctor",
 )

@@ -1,5 +1,7 @@
 """floorline report"""
 
+import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,6 +10,7 @@ import typer
 from floorline.cli.options import Containing, Verbose
 from floorline.cli.output import JsonFlag, console, print_json, warn
 from floorline.errors import InputError
+from floorline.report.text import printable
 
 if TYPE_CHECKING:
     from floorline.results.record import Record
@@ -23,6 +26,40 @@ def show(records: list["Record"], *, as_json: bool, verbose: bool) -> None:
         print_results(console(), summary.summarise(records), verbose=verbose)
 
 
+def load_results(places: list[Path], containing: str | None, *, published: bool = False) -> list["Record"]:
+    """With no places, a recorded run's."""
+    from floorline.results import shipped, store
+
+    everything = store.read(places, warn) if places else shipped.require_recorded(warn, published=published)
+    if records := [record for record in everything if (containing or "") in record.definition]:
+        return records
+    raise InputError(f"no result's definition contains {containing!r} in {', '.join(map(str, places)) or 'recorded'}")
+
+
+def _check_targets(targets: dict[str, Path], results: list[Path], as_json: bool) -> None:
+    taken = {os.path.realpath(place): "RESULTS" for place in results} | ({"-": "--json"} if as_json else {})
+    for form, path in targets.items():
+        real = "-" if str(path) == "-" else os.path.realpath(path)
+        if real.lower().endswith(".jsonl"):
+            raise InputError(f"--{form} {path}: .jsonl files hold results; give the report's own name")
+        if (first := taken.setdefault(real, f"--{form}")) != f"--{form}":
+            raise InputError(f"{first} and --{form} both use {'standard output' if real == '-' else path}")
+
+
+def _write(targets: dict[str, Path], records: list["Record"]) -> None:
+    from floorline.report import files, markdown, page, sheet
+    from floorline.results.summary import summarise
+
+    makers, summaries = {"html": page.page, "markdown": markdown.document, "csv": sheet.results_csv}, summarise(records)
+    for form, path in targets.items():
+        text = makers[form](summaries)
+        if str(path) == "-":
+            sys.stdout.buffer.write(text.encode())
+        else:
+            files.write(Path(os.path.realpath(path)), text)  # through a link, not in place of it
+            print(printable(f"wrote {path}"), file=sys.stderr)
+
+
 def command(
     results: Annotated[
         list[Path] | None,
@@ -32,16 +69,19 @@ def command(
     published: Annotated[
         bool, typer.Option("--published", help="The recorded H100 run of the published Trace files.")
     ] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown; - is standard output.")] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each contender and shape.")] = None,
     verbose: Verbose = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show saved results. With no argument, the recorded H100 run of the built-in set."""
-    from floorline.results import store
-
     if results and published:
         raise InputError("give RESULTS or --published, not both")
-    everything = store.read(results or [store.RECORDED_PUBLISHED if published else store.RECORDED], warn)
-    records = [record for record in everything if (containing or "") in record.definition]
-    if not records:
-        raise InputError(f"no result's definition contains {containing!r}")
-    show(records, as_json=as_json, verbose=verbose)
+    targets = {form: path for form, path in {"html": html, "markdown": markdown, "csv": csv}.items() if path}
+    _check_targets(targets, results or [], as_json)
+    records = load_results(results or [], containing, published=published)
+    if targets:
+        _write(targets, records)
+    if as_json or not targets:
+        show(records, as_json=as_json, verbose=verbose)

@@ -1,11 +1,19 @@
 """What has to be said beside a definition's figures: the method, and everything that qualifies them."""
 
 from collections import Counter
+from collections.abc import Sequence
 
+from floorline.results.ceilings import measured
 from floorline.results.record import Record
 from floorline.results.summary import Summary
 
 MAX_LISTED = 8  # notes of one kind
+
+SCORES = "speedup: fastest correct peer / solution. of floor: floor / solution. Geometric means."
+HEADROOM = (
+    "Each measured workload's time above its floor, summed. Workloads count once each, which is not how often they "
+    "occur in serving. An op that writes as much as it reads cannot reach its floor; a plain copy is its yardstick."
+)
 
 
 def shape_label(axes: dict[str, int]) -> str:
@@ -47,6 +55,8 @@ def method(summary: Summary) -> list[str]:
             notes.append(f"Times are {mode}, on the CPU, beside the CPU's measured floor.")
         elif timer == "events":
             notes.append(f"Times are {mode}, by CUDA events ({launch}), which cannot resolve kernels of a few us.")
+        elif timer == "unstated":
+            notes.append("Times come from another tool, which does not state its method.")
         else:
             notes.append(f"Times are {mode}, by {timer.replace('cupti', 'CUPTI')} ({launch}).")
     if names := dict.fromkeys(name for each in details for name in each.stand_ins):
@@ -58,3 +68,31 @@ def method(summary: Summary) -> list[str]:
     if any(each.clocks and each.clocks.processes > 2 for each in details):  # a run has two workers
         notes.append("Another process was using the GPU.")
     return notes
+
+
+def versions(summaries: Sequence[Summary]) -> str:
+    environments = [r.evaluation.environment for each in summaries for r in each.records if r.evaluation]
+    return ", ".join(dict.fromkeys(f"{name} {version}" for each in environments for name, version in each.libs.items()))
+
+
+def _span(values: Sequence[object]) -> str:
+    return " to ".join(dict.fromkeys(map(str, (*values[:1], *values[-1:]))))
+
+
+def setting(summaries: Sequence[Summary]) -> dict[str, str]:
+    """Where, when and with what one device's results were measured. What the records do not say is left out."""
+    records = [record for each in summaries for record in each.records]
+    clocks = [record.floorline.clocks for record in records if record.floorline.clocks]
+    timings = [record.floorline.timing for record in records if record.floorline.timing]
+    ceilings = measured(records)
+    facts = {
+        "Device": summaries[0].device,
+        "Versions": versions(summaries),
+        "Commit": ", ".join(dict.fromkeys(r.floorline.commit for r in records if r.floorline.commit)),
+        "Measured": _span(sorted(r.evaluation.timestamp[:10] for r in records if r.evaluation)),
+        "Timing": "; ".join(dict.fromkeys(f"{t.method}, {t.mode}, {t.launch}" for t in timings)),
+        "Ceilings": f"{ceilings[0]:.2f} us latency, {ceilings[1] / 1e9:,.0f} GB/s" if ceilings else "",
+        "SM clock": _span(sorted(each.sm_mhz for each in clocks)) + " MHz" if clocks else "",
+        "Throttled by": ", ".join(sorted({reason for each in clocks for reason in each.throttled})),
+    }
+    return {name: text for name, text in facts.items() if text}

@@ -1,4 +1,4 @@
-"""Results as terminal tables."""
+"""Results and shapes as terminal tables."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from floorline.report import notes
-from floorline.report.text import microseconds, printable, ratio
+from floorline.report import columns, notes
+from floorline.report.distribution import Distribution
+from floorline.report.text import counted, microseconds, printable, ratio
 from floorline.results.record import Record
-from floorline.results.summary import ShapeResult, Summary
+from floorline.results.summary import Summary, by_device, is_loss
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
@@ -27,38 +28,8 @@ def add_row(to: Table, *cells: str | Text) -> None:
     to.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in cells))
 
 
-def _check(shape: ShapeResult) -> Text:
-    record = shape.subject
-    word = record.evaluation.status if record.evaluation and record.outcome == "failed" else record.outcome
-    count = sum(each.outcome == record.outcome for each in shape.workloads)
-    return Text(word + f" {count}/{len(shape.workloads)}" * (len(shape.workloads) > 1), _STYLES[record.outcome])
-
-
-def _time(record: Record | None) -> str:
-    if record is None or record.outcome != "failed":
-        return microseconds(record.us if record else None) + "!" * bool(record and record.below_floor)
-    return "failed"
-
-
 def _speedup(value: float | None) -> Text:
-    return Text(ratio(value), "red" if value and round(value, 2) < 1 else "")
-
-
-def columns(summary: Summary) -> dict[str, list[str]]:
-    """A definition's figures as text, by heading. Columns with nothing in them are left out."""
-    shapes = summary.shapes
-    timings = [shape.subject.floorline.timing for shape in shapes]
-    found = {f"{summary.solution} us": [_time(shape.subject) for shape in shapes]}
-    for name in dict.fromkeys(record.solution for shape in shapes for record in shape.others):
-        found[f"{name} us"] = [_time(next((r for r in shape.others if r.solution == name), None)) for shape in shapes]
-    found |= {
-        "speedup": [ratio(shape.speedup) for shape in shapes],
-        "floor us": [microseconds(shape.floor.us if shape.floor else None) for shape in shapes],
-        "of floor": [ratio(shape.floor_fraction) for shape in shapes],
-        "copy us": [microseconds(shape.floor.copy_us if shape.floor else None) for shape in shapes],
-        "host us": [f"{timing.host_us:.1f}" if timing and timing.host_us else "-" for timing in timings],
-    }
-    return {heading: cells for heading, cells in found.items() if set(cells) != {"-"}}
+    return Text(ratio(value), "red" if is_loss(value) else "")
 
 
 def _details(record: Record) -> str:
@@ -79,11 +50,12 @@ def _details(record: Record) -> str:
 def _print_definition(console: Console, summary: Summary, verbose: bool) -> None:
     console.print(Text(printable(summary.name), "bold"))
     if summary.counts["skipped"] < len(summary.records):
-        figures, axes = columns(summary), list(dict.fromkeys(name for shape in summary.shapes for name in shape.axes))
-        made = table(*axes, "check", *figures, left=0)
+        figures, axes = columns.figures(summary), summary.axes
+        made = table(*axes, "check", *(heading for heading, _ in figures), left=0)
         for i, shape in enumerate(summary.shapes):
-            cells = [_speedup(shape.speedup) if heading == "speedup" else each[i] for heading, each in figures.items()]
-            add_row(made, *(str(shape.axes.get(name, "")) for name in axes), _check(shape), *cells)
+            cells = [_speedup(shape.speedup) if heading == "speedup" else each[i] for heading, each in figures]
+            check = Text(columns.check(shape), _STYLES[shape.subject.outcome])
+            add_row(made, *(str(shape.axes.get(name, "")) for name in axes), check, *cells)
         console.print(made)
     for shape in summary.shapes if verbose else ():
         clocks = shape.subject.floorline.clocks
@@ -110,18 +82,22 @@ def _scoreboard(summaries: Sequence[Summary]) -> Table:
     return made
 
 
-def versions(summaries: Sequence[Summary]) -> str:
-    environments = [r.evaluation.environment for each in summaries for r in each.records if r.evaluation]
-    return ", ".join(dict.fromkeys(f"{name} {version}" for each in environments for name, version in each.libs.items()))
-
-
 def print_results(console: Console, summaries: Sequence[Summary], *, verbose: bool = False) -> None:
-    for device in dict.fromkeys(summary.device for summary in summaries):
-        here = [summary for summary in summaries if summary.device == device]
-        console.print(Text(printable(device), "bold"), printable(versions(here)), "\n")
+    for device, here in by_device(summaries).items():
+        console.print(Text(printable(device), "bold"), printable(notes.versions(here)), "\n")
         for summary in here:
             _print_definition(console, summary, verbose)
         console.print(_scoreboard(here))
-        console.print(
-            Text("speedup: fastest correct peer / solution. of floor: floor / solution. Geometric means.", "dim")
-        )
+        console.print(Text(notes.SCORES, "dim"))
+
+
+def print_shapes(console: Console, found: Sequence[Distribution]) -> None:
+    made = table("definition", "runtime axes", "workloads", "distinct shapes", left=2)
+    for each in found:
+        spans = (f"{name}={low}" + f"..{high}" * (high > low) for name, (low, high) in each.ranges.items())
+        name = each.definition.name + " (reconstructed)" * each.reconstructed
+        add_row(made, name, " ".join(spans) or "-", f"{each.workloads:,}", f"{len(each.counts):,}")
+    workloads, shapes = sum(each.workloads for each in found), sum(len(each.counts) for each in found)
+    console.print(made, "")
+    console.print(f"{counted(len(found), 'definition')}, {counted(workloads, 'workload')}, {counted(shapes, 'shape')}.")
+    console.print(Text("Counts are capture counts, not traffic weights.", "dim"))

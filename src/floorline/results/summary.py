@@ -6,20 +6,38 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from floorline.kernels.codehash import code_hash
 from floorline.kernels.registry import FAMILIES
 from floorline.results.record import FloorFacts, Record
 
+Standing = Literal["won", "tied", "lost"]
 
-def _geometric_mean(values: Iterable[float | None]) -> float | None:
+
+def geometric_mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value]
     return statistics.geometric_mean(known) if known else None
 
 
+def quotient(above: float | None, below: float | None) -> float | None:
+    """None unless both are known and a float can hold the result."""
+    return above / below if above and below and 0 < above / below < math.inf else None
+
+
+def is_loss(speedup: float | None) -> bool:
+    """Whether it shows as less than 1.00."""
+    return speedup is not None and round(speedup, 2) < 1
+
+
 def _ranked_us(record: Record | None) -> float | None:
     return None if record is None or record.below_floor else record.us
+
+
+def _interval(record: Record) -> tuple[float, float]:
+    timing = record.floorline.timing
+    assert timing
+    return timing.interval_us or (timing.median_us, timing.median_us)
 
 
 @dataclass(frozen=True)
@@ -45,13 +63,29 @@ class ShapeResult:
 
     @property
     def speedup(self) -> float | None:
-        us, peer_us = _ranked_us(self.subject), _ranked_us(self.peer)
-        return peer_us / us if us and peer_us else None
+        return quotient(_ranked_us(self.peer), _ranked_us(self.subject))
+
+    @property
+    def standing(self) -> Standing | None:
+        """Against the peer. Medians whose intervals overlap are a tie, and so is a speedup that shows as 1.00."""
+        if self.peer is None or (speedup := self.speedup) is None:
+            return None
+        lows, highs = zip(_interval(self.subject), _interval(self.peer), strict=True)
+        if max(lows) <= min(highs) or round(speedup, 2) == 1:
+            return "tied"
+        return "won" if speedup > 1 else "lost"
+
+    @property
+    def passed(self) -> int:
+        return sum(record.outcome == "passed" for record in self.workloads)
+
+    @property
+    def status(self) -> str:
+        return self.subject.evaluation.status if self.subject.evaluation else "SKIPPED"
 
     @property
     def floor_fraction(self) -> float | None:
-        us = _ranked_us(self.subject)
-        return self.floor.us / us if us and self.floor else None
+        return quotient(self.floor.us if self.floor else None, _ranked_us(self.subject))
 
 
 @dataclass(frozen=True)
@@ -62,6 +96,18 @@ class Summary:
     solution: str
     device: str
     shapes: list[ShapeResult]
+
+    @property
+    def axes(self) -> list[str]:
+        return list(dict.fromkeys(name for shape in self.shapes for name in shape.axes))
+
+    @property
+    def op_type(self) -> str:
+        return self.shapes[0].subject.floorline.op_type
+
+    @property
+    def standings(self) -> Counter[str]:
+        return Counter(standing for shape in self.shapes if (standing := shape.standing))
 
     @property
     def records(self) -> list[Record]:
@@ -79,7 +125,7 @@ class Summary:
 
     @property
     def speedup(self) -> float | None:
-        return _geometric_mean(shape.speedup for shape in self.shapes)
+        return geometric_mean(shape.speedup for shape in self.shapes)
 
     @property
     def worst_speedup(self) -> float | None:
@@ -87,7 +133,7 @@ class Summary:
 
     @property
     def floor_fraction(self) -> float | None:
-        return _geometric_mean(shape.floor_fraction for shape in self.shapes)
+        return geometric_mean(shape.floor_fraction for shape in self.shapes)
 
     @property
     def stale(self) -> bool:
@@ -103,6 +149,7 @@ class Summary:
             "workloads": len(self.records),
             **{outcome: self.counts[outcome] for outcome in ("passed", "failed", "skipped")},
             "distinct_shapes": len(self.shapes),
+            **{f"shapes_{standing}": self.standings[standing] for standing in ("won", "tied", "lost")},
             **{key: getattr(self, key) for key in ("peer", "speedup", "worst_speedup", "floor_fraction", "stale")},
             "stand_in_inputs": any(record.floorline.stand_ins for record in self.records),
             "below_floor": sum(shape.subject.below_floor for shape in self.shapes),
@@ -110,7 +157,7 @@ class Summary:
             "shapes": [
                 {
                     "axes": shape.axes,
-                    "status": shape.subject.evaluation.status if shape.subject.evaluation else "SKIPPED",
+                    "status": shape.status,
                     "us": shape.subject.us,
                     "peer": shape.peer and shape.peer.solution,
                     "peer_us": shape.peer and shape.peer.us,
@@ -132,21 +179,32 @@ def summarise(records: Sequence[Record]) -> list[Summary]:
         role = "solution" if any(record.floorline.role == "solution" for record in group) else "ours"
         others = [record for record in group if record.floorline.role != role]
         for record in (record for record in group if record.floorline.role == role):
-            latest[record.definition, record.solution, record.hardware][record.workload.uuid] = (record, others)
+            by_uuid = latest[record.definition, record.solution, record.hardware]
+            by_uuid.pop(record.workload.uuid, None)  # so that the newest result comes last, and speaks for its shape
+            by_uuid[record.workload.uuid] = (record, others)
 
     summaries = []
     for (name, solution, device), by_uuid in latest.items():
         by_shape = defaultdict(list)
         for record, _ in by_uuid.values():
             by_shape[frozenset(record.workload.axes.items())].append(record)
+        # Other tools' lines need not agree on the order of the axes.
+        order = dict.fromkeys(axis for record, _ in by_uuid.values() for axis in record.workload.axes)
         shapes = []
         for members in by_shape.values():
             subject = ShapeResult({}, members, []).subject
-            shapes.append(ShapeResult(subject.workload.axes, members, by_uuid[subject.workload.uuid][1]))
+            axes = {axis: subject.workload.axes[axis] for axis in order if axis in subject.workload.axes}
+            shapes.append(ShapeResult(axes, members, by_uuid[subject.workload.uuid][1]))
         summaries.append(Summary(name, solution, device, sorted(shapes, key=lambda shape: [*shape.axes.values()])))
     return sorted(summaries, key=lambda summary: summary.name)
 
 
+def by_device(summaries: Sequence[Summary]) -> dict[str, list[Summary]]:
+    groups = defaultdict(list)
+    for summary in summaries:
+        groups[summary.device].append(summary)
+    return dict(groups)
+
+
 def as_json(summaries: Sequence[Summary]) -> dict[str, Any]:
-    devices = dict.fromkeys(summary.device for summary in summaries)
-    return {"device": ", ".join(devices), "definitions": [summary.as_json() for summary in summaries]}
+    return {"device": ", ".join(by_device(summaries)), "definitions": [summary.as_json() for summary in summaries]}

@@ -1,0 +1,1 @@
+"""The built-in set as a Trace folder that other tools can load and run."""

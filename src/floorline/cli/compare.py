@@ -1,0 +1,46 @@
+"""floorline compare"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from floorline.cli.options import Containing
+from floorline.cli.output import JsonFlag, console, print_json, warn
+from floorline.cli.report import load_results
+from floorline.errors import InputError
+
+MAX_THRESHOLD = 10_000
+
+
+def command(
+    old: Annotated[Path, typer.Argument(help="A folder from `bench --out`, a .jsonl file, or the word `recorded`.")],
+    new: Annotated[Path, typer.Argument(help="The same, for the later run.")],
+    containing: Containing = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="The least change that counts.  [default: 5 on a GPU, 25 on a CPU]"),
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="List unchanged shapes too.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """What changed between two runs, beyond noise? Exits with 1 if a shape got slower or began to fail."""
+    from floorline.report.changes import print_changes
+    from floorline.results.compare import compare
+    from floorline.results.summary import summarise
+
+    if threshold is not None and not 0 <= threshold <= MAX_THRESHOLD:
+        raise InputError(f"--threshold must be a percentage from 0 to {MAX_THRESHOLD:,}, got {threshold:g}")
+    before, after = (
+        summarise(load_results([] if str(place) == "recorded" and not place.exists() else [place], containing))
+        for place in (old, new)
+    )
+    comparison = compare(before, after, None if threshold is None else threshold / 100)
+    for message in comparison.warnings:
+        warn(message)
+    if as_json:
+        print_json(comparison.as_json())
+    else:
+        print_changes(console(), comparison, everything=everything)
+    if comparison.regressions:
+        raise typer.Exit(1)

@@ -1,0 +1,38 @@
+"""floorline shapes"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from floorline.cli.options import Containing, SetArgument, SkipBadLines, load_set
+from floorline.cli.output import JsonFlag, console, print_json
+from floorline.report.text import printable
+
+
+def command(
+    folder: SetArgument = None,
+    containing: Containing = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write index.html here, and a plot for each definition.")
+    ] = None,
+    skip_bad_lines: SkipBadLines = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Which shapes does a set hold, and how often? Reads no tensors and needs no GPU."""
+    from floorline.bench.selection import choose_definitions
+    from floorline.report.distribution import distribution
+
+    # No snapshot is opened, so where their paths lead is of no concern.
+    trace_set = load_set(folder, skip_bad_lines=skip_bad_lines, allow_outside_paths=True)
+    found = [distribution(trace_set, each) for each in choose_definitions(trace_set, containing)]
+    if out is not None:
+        from floorline.report.gallery import write_folder
+
+        console(stderr=True).print(printable(f"wrote {write_folder(found, out)}"), soft_wrap=True)
+    if as_json:
+        print_json({"definitions": [each.as_json() for each in found]})
+    else:
+        from floorline.report.tables import print_shapes
+
+        print_shapes(console(), found)

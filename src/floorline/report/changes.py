@@ -1,0 +1,31 @@
+"""A comparison of two runs, for the terminal."""
+
+from rich.console import Console
+from rich.text import Text
+
+from floorline.report import columns
+from floorline.report.notes import shape_label
+from floorline.report.tables import add_row, table
+from floorline.report.text import counted, ratio
+from floorline.results.compare import VERDICTS, Comparison
+
+_STYLES = {"broke": "bold red", "slower": "red", "faster": "green", "fixed": "green", "not compared": "yellow"}
+
+
+def print_changes(console: Console, comparison: Comparison, *, everything: bool = False) -> None:
+    """Regressions first, the worst at the top."""
+    shown = [change for change in comparison.changes if everything or change.verdict != "same"]
+    made = table("change", "definition", "solution", "shape", "old us", "new us", "new/old", "peer new/old", left=4)
+    for each in sorted(shown, key=lambda each: (VERDICTS.index(each.verdict), -(each.ratio or 0))):
+        cause = each.new.status if each.verdict == "broke" else each.reason
+        word = Text(each.verdict + f": {cause}" * bool(cause), _STYLES.get(each.verdict, ""))
+        times = columns.time(each.old.subject), columns.time(each.new.subject)
+        ratios = ratio(each.ratio), ratio(each.peer_ratio)
+        add_row(made, word, each.definition, each.solution, shape_label(each.new.axes), *times, *ratios)
+    if shown:
+        console.print(made, "")
+    counts = comparison.counts
+    tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in VERDICTS if counts[verdict])
+    console.print(f"{counted(len(comparison.changes), 'shape')} in both runs: {tally}.")
+    if comparison.only_old or comparison.only_new:
+        console.print(f"{comparison.only_old:,} only in OLD, {comparison.only_new:,} only in NEW.")

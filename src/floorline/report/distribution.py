@@ -1,0 +1,52 @@
+"""Which shapes a set holds, and how often."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from floorline.bench.builtin import RECONSTRUCTED
+from floorline.report.notes import shape_label
+from floorline.trace.models import Definition
+from floorline.trace.read import TraceSet
+
+Shape = tuple[int, ...]  # the runtime axes, in the definition's order
+
+
+@dataclass(frozen=True)
+class Distribution:
+    definition: Definition
+    counts: dict[Shape, int]  # in numeric order
+
+    @property
+    def workloads(self) -> int:
+        return sum(self.counts.values())
+
+    @property
+    def reconstructed(self) -> bool:
+        return RECONSTRUCTED in (self.definition.tags or ())
+
+    @property
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        """Each runtime axis's least and greatest size. Empty without workloads."""
+        sizes = zip(self.definition.variables, zip(*self.counts, strict=True), strict=False)
+        return {name: (min(each), max(each)) for name, each in sizes}
+
+    def label(self, shape: Shape) -> str:
+        return shape_label(dict(zip(self.definition.variables, shape, strict=True)))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.definition.name,
+            "op_type": self.definition.op_type,
+            "workloads": self.workloads,
+            "distinct_shapes": len(self.counts),
+            "reconstructed": self.reconstructed,
+            "constants": self.definition.constants,
+            "ranges": self.ranges,
+        }
+
+
+def distribution(trace_set: TraceSet, definition: Definition) -> Distribution:
+    variables = definition.variables
+    counts = Counter(tuple(map(each.axes.__getitem__, variables)) for each in trace_set.workloads[definition.name])
+    return Distribution(definition, dict(sorted(counts.items())))

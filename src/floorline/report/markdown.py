@@ -1,0 +1,107 @@
+"""Results as GitHub-flavoured Markdown. The parts are separate so that the docs can be made of them."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from floorline.report import columns, notes
+from floorline.report.text import microseconds, printable, ratio
+from floorline.results import headroom
+from floorline.results.summary import Summary, by_device, is_loss
+
+_MARKUP = re.compile(
+    r"""[\\`*\[\]|$~#@]
+    | (?<![A-Za-z0-9])_ | _(?![A-Za-z0-9])  # inside a word it is plain, and names are full of it
+    | :(?=//) | (?<=www)\.                  # what GitHub would make a link of
+    | ^[-+](?=.) | (?<=\d)[.)](?=\s|$)      # what would start a list
+    """,
+    re.VERBOSE,
+)
+_LEGEND = f"{notes.SCORES} A loss is in bold; won, tied and lost count shapes."
+
+
+def escape(text: str) -> str:
+    plain = _MARKUP.sub(r"\\\g<0>", printable(text).strip())
+    return plain.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:
+    """The first `left` columns hold text, and the rest figures. Cells are Markdown already."""
+    rule = ["---" if i < left else "---:" for i in range(len(headings))]
+    return "\n".join(f"| {' | '.join(row)} |" for row in ([*map(escape, headings)], rule, *rows))
+
+
+def _bold(text: str, loud: object) -> str:
+    return f"**{text}**" if loud else text
+
+
+def _speedup(value: float | None) -> str:
+    return _bold(ratio(value), is_loss(value))
+
+
+def _title(summary: Summary) -> str:
+    whose = "" if summary.solution == "floorline" else f" ({summary.solution})"
+    return escape(summary.name + whose) + " (stale)" * summary.stale
+
+
+def _checks(summary: Summary) -> str:
+    counts = summary.counts
+    trouble = [_bold(f"{counts[word]} {word}", word == "failed") for word in ("failed", "skipped") if counts[word]]
+    return ", ".join([f"{counts['passed']}/{counts.total()}", *trouble])
+
+
+def scoreboard(summaries: Sequence[Summary], *, compact: bool = False) -> str:
+    headings = ["definition", "peer", "passed", "speedup", "worst", "of floor", "won", "tied", "lost"]
+    rows = []
+    for each in summaries:
+        standings = each.standings
+        scores = _speedup(each.speedup), _speedup(each.worst_speedup), ratio(each.floor_fraction)
+        tally = str(standings["won"]), str(standings["tied"]), _bold(str(standings["lost"]), standings["lost"])
+        rows.append([_title(each), escape(each.peer or "-"), _checks(each), *scores, *tally])
+    kept = len(headings) - 3 * compact
+    return _table(headings[:kept], (row[:kept] for row in rows), left=2)
+
+
+def time_left(summaries: Sequence[Summary]) -> str:
+    rows = [
+        [
+            _title(each.summary),
+            escape(notes.shape_label(each.worst.axes)),
+            *map(microseconds, (each.left_us, each.spent_us, each.behind_peer_us or None)),
+        ]
+        for each in headroom.rank(summaries)
+    ]
+    headings = ["definition", "most left at", "left us", "spent us", "behind peer us"]
+    return _table(headings, rows, left=2) if rows else "No result has both a time and a floor."
+
+
+def setting(summaries: Sequence[Summary]) -> str:
+    return "\n".join(f"- {name}: {escape(text)}" for name, text in notes.setting(summaries).items())
+
+
+def _definition(summary: Summary) -> str:
+    figures, axes, rows = columns.figures(summary, bare_launch=True), summary.axes, []
+    for i, shape in enumerate(summary.shapes):
+        check = _bold(columns.check(shape), shape.subject.outcome == "failed")
+        cells = [_speedup(shape.speedup) if heading == "speedup" else each[i] for heading, each in figures]
+        rows.append([*(str(shape.axes.get(name, "")) for name in axes), check, *cells])
+    parts = [
+        f"### {_title(summary)}",
+        _table([*axes, "check", *(heading for heading, _ in figures)], rows, left=0),
+        "\n".join(f"- {escape(note)}" for note in notes.problems(summary)),
+        escape(" ".join(notes.method(summary))),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def definitions(summaries: Sequence[Summary]) -> str:
+    return "\n\n".join(map(_definition, summaries))
+
+
+def document(summaries: Sequence[Summary]) -> str:
+    parts = []
+    for device, here in by_device(summaries).items():
+        parts += [f"# Results on {escape(device)}", setting(here)]
+        parts += ["## Scoreboard", scoreboard(here), _LEGEND]
+        parts += ["## Time left on the table", time_left(here), notes.HEADROOM]
+        parts += ["## Definitions", definitions(here)]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,48 @@
+"""Results as one HTML page that needs nothing else."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from floorline.errors import InputError
+from floorline.report import columns, notes
+from floorline.report.roofline import roofline
+from floorline.report.templating import render
+from floorline.results import headroom
+from floorline.results.summary import Summary, by_device, geometric_mean, is_loss
+
+MAX_SHAPES = 10_000  # about 10 MB, which a browser still sorts and filters without a long wait
+
+
+def _device(summaries: Sequence[Summary], anchors: dict[int, str]) -> dict[str, Any]:
+    return {
+        "name": summaries[0].device,
+        "summaries": summaries,
+        "counts": sum((each.counts for each in summaries), Counter[str]()),
+        "standings": sum((each.standings for each in summaries), Counter[str]()),
+        "speedup": geometric_mean(each.speedup for each in summaries),
+        "floor_fraction": geometric_mean(each.floor_fraction for each in summaries),
+        "shapes": sum(len(each.shapes) for each in summaries),
+        "roofline": roofline({anchors[id(each)]: each for each in summaries}),
+        "headroom": headroom.rank(summaries),
+        "setting": notes.setting(summaries),
+    }
+
+
+def page(summaries: Sequence[Summary]) -> str:
+    if (shapes := sum(len(each.shapes) for each in summaries)) > MAX_SHAPES:
+        raise InputError(
+            f"a page holds up to {MAX_SHAPES:,} shapes, and these results have {shapes:,}; use -k or --csv"
+        )
+    anchors = {id(each): f"d{i}" for i, each in enumerate(summaries)}  # numbers, since names can hold anything
+    return render(
+        "results.html",
+        devices=[_device(here, anchors) for here in by_device(summaries).values()],
+        anchor=lambda summary: anchors[id(summary)],
+        several_solutions=len({each.solution for each in summaries}) > 1,
+        notes=notes,
+        columns=columns,
+        is_loss=is_loss,
+        log2=math.log2,
+    )

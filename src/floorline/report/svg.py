@@ -1,0 +1,55 @@
+"""Matplotlib figures as SVG that is the same on every run, with text kept as text and tooltips on the marks."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from xml.dom import minidom
+
+import matplotlib.style
+from matplotlib.figure import Figure
+
+from floorline.report.text import printable
+
+INK, MUTED, RULE, BLUE = "#1c2330", "#5b6675", "#dfe3e9", "#2563c9"
+
+_STYLE: dict[str, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "floorline",  # ids are random otherwise
+    "text.parse_math": False,  # `$x$` in a name is not a formula
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],  # of much the same width, so the layout holds where one is absent
+    "font.monospace": ["DejaVu Sans Mono", "Menlo", "Consolas"],
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": RULE,
+    "text.color": INK,
+    **dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), MUTED),
+}
+
+
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    """Figures are made and saved inside this, so that a user's matplotlibrc cannot change them."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # the viewer draws
+        yield
+
+
+def to_svg(figure: Figure, description: str, tooltips: Mapping[str, Sequence[str]]) -> str:
+    """`tooltips` gives, by an artist's gid, a text for each of its markers or else for each of its shapes."""
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    document = minidom.parseString(text.getvalue())
+    root = document.documentElement
+    assert root
+    root.setAttribute("role", "img")
+    root.setAttribute("aria-label", printable(description))
+    for group in root.getElementsByTagName("g"):
+        if tips := tooltips.get(group.getAttribute("id")):
+            marks = group.getElementsByTagName("use") or group.getElementsByTagName("path")
+            for mark, tip in zip(marks, tips, strict=True):
+                mark.appendChild(document.createElement("title")).appendChild(document.createTextNode(printable(tip)))
+    return root.toxml() + "\n"

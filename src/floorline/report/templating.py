@@ -1,0 +1,26 @@
+"""Filling the HTML templates. Whatever they print is escaped, and its control characters are spelled out."""
+
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from floorline.report import text
+
+
+def _printable(value: Any) -> Any:
+    return text.printable(value, multiline=True) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("floorline.report"),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"us": text.microseconds, "ratio": text.ratio, "counted": text.counted}
+    return environment.get_template(template).render(values)
