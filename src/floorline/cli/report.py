@@ -47,10 +47,14 @@ def _check_targets(targets: dict[str, Path], results: list[Path], as_json: bool)
 
 
 def _write(targets: dict[str, Path], records: list["Record"]) -> None:
-    from floorline.report import files, markdown, page, sheet
+    from floorline.report import files, markdown, sheet
     from floorline.results.summary import summarise
 
-    makers, summaries = {"html": page.page, "markdown": markdown.document, "csv": sheet.results_csv}, summarise(records)
+    makers, summaries = {"markdown": markdown.document, "csv": sheet.results_csv}, summarise(records)
+    if "html" in targets:
+        from floorline.report.page import page  # matplotlib takes half a second to load
+
+        makers["html"] = page
     for form, path in targets.items():
         text = makers[form](summaries)
         if str(path) == "-":

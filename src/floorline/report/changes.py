@@ -15,13 +15,15 @@ _STYLES = {"broke": "bold red", "slower": "red", "faster": "green", "fixed": "gr
 def print_changes(console: Console, comparison: Comparison, *, everything: bool = False) -> None:
     """Regressions first, the worst at the top."""
     shown = [change for change in comparison.changes if everything or change.verdict != "same"]
-    made = table("change", "definition", "solution", "shape", "old us", "new us", "new/old", "peer new/old", left=4)
+    made = table("change", "definition", "shape", "old us", "new us", "new/old", "peer new/old", left=3)
+    several = len({change.solution for change in comparison.changes}) > 1
     for each in sorted(shown, key=lambda each: (VERDICTS.index(each.verdict), -(each.ratio or 0))):
         cause = each.new.status if each.verdict == "broke" else each.reason
         word = Text(each.verdict + f": {cause}" * bool(cause), _STYLES.get(each.verdict, ""))
         times = columns.time(each.old.subject), columns.time(each.new.subject)
         ratios = ratio(each.ratio), ratio(each.peer_ratio)
-        add_row(made, word, each.definition, each.solution, shape_label(each.new.axes), *times, *ratios)
+        name = each.definition + f" ({each.solution})" * several
+        add_row(made, word, name, shape_label(each.new.axes), *times, *ratios)
     if shown:
         console.print(made, "")
     counts = comparison.counts

@@ -4,6 +4,8 @@ Panels are stacked from the top in inches, each as tall as its content, so that 
 7. Labels are monospaced, which gives their width without drawing them.
 """
 
+import bisect
+import itertools
 import math
 import textwrap
 from collections import Counter
@@ -23,7 +25,7 @@ from floorline.report.text import counted, shortened
 MAX_BARS = 150  # a plot of more shapes gives their ranges, and only the most frequent of them one by one
 FREQUENT_BARS = 40
 MAX_UPRIGHT_BARS = 48
-MAX_RANGES = 16  # bars for each axis
+MAX_RANGES = 16  # of one width, for each axis
 MAX_AXES = 32  # labelled; with more, no label fits on a screen
 MAX_NAME = 80
 
@@ -75,18 +77,28 @@ def _shape_bars(found: Distribution, counts: Mapping[Shape, int], *, named: bool
     return [Bar(label(shape), n, f"{found.label(shape)}: {counted(n, 'workload')}") for shape, n in counts.items()]
 
 
-def _range_bars(name: str, counts: Mapping[int, int]) -> list[Bar]:
-    """Each size where there are few, and else ranges of one width."""
-    least, most = min(counts), max(counts)
-    step = 1 if len(counts) <= MAX_RANGES else (most - least) // MAX_RANGES + 1
-    totals = Counter(dict.fromkeys(range(least, most + 1, step) if step > 1 else (), 0))
+def _totals(counts: Mapping[int, int], starts: Sequence[int]) -> dict[int, int]:
+    totals = dict.fromkeys(starts, 0)
     for size, count in counts.items():
-        totals[size - (size - least) % step] += count
-    bars = []
-    for low, count in sorted(totals.items()):
-        span = f"{low}..{high}" if (high := min(low + step - 1, most)) > low else low
-        bars.append(Bar(f"{shortened(name, MAX_NAME)}={span}", count, f"{name}={span}: {counted(count, 'workload')}"))
-    return bars
+        totals[starts[bisect.bisect(starts, size) - 1]] += count
+    return totals
+
+
+def _range_bars(name: str, counts: Mapping[int, int]) -> list[Bar]:
+    """Each size where there are few. Else ranges of one width, or doubling ones where a long tail would pile up."""
+    least, most = min(counts), max(counts)
+    if len(counts) <= MAX_RANGES:
+        spans = {str(size): counts[size] for size in sorted(counts)}
+    else:
+        even = _totals(counts, range(least, most + 1, (most - least) // MAX_RANGES + 1))
+        doubling = _totals(counts, [least, *(2**power for power in range(least.bit_length(), most.bit_length()))])
+        totals = min(even, doubling, key=lambda totals: max(totals.values()))
+        spans = {
+            f"{low}..{end - 1}" if end - 1 > low else str(low): totals[low]
+            for low, end in itertools.pairwise([*totals, most + 1])
+        }
+    short = shortened(name, MAX_NAME)
+    return [Bar(f"{short}={span}", n, f"{name}={span}: {counted(n, 'workload')}") for span, n in spans.items()]
 
 
 def _crowded_panels(found: Distribution) -> list[Panel]:
@@ -135,7 +147,7 @@ def _draw(axes: Axes, panel: Panel, gid: str) -> None:
     else:
         axes.set(xlim=(0, most), ylim=(count - 0.3, -0.7))
     before, after = (("center", "top"), ("center", "bottom")) if upright else (("right", "center"), ("left", "center"))
-    gap, turn = 0.012 * most, 90 * (upright and panel.turned)
+    gap, turn = (0.025 if upright else 0.012) * most, 90 * (upright and panel.turned)
     count_turn = 90 * (upright and CHARACTER * math.log10(10 * most) > (WIDTH - 1.2) / count)
     for i, bar in enumerate(panel.bars):
         axes.text(*at(i, -gap), bar.label, ha=before[0], va=before[1], rotation=turn, size=FONT, family="monospace")

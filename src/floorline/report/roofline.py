@@ -75,7 +75,7 @@ def roofline(summaries: dict[str, Summary]) -> tuple[str, int] | None:
     looks = dict(zip(op_types, zip(itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)), strict=False))
     with svg.styled():
         figure = Figure((11.5, 4.6))
-        axes = figure.add_axes((0.065, 0.11, 0.74, 0.87))
+        axes = figure.add_axes((0.065, 0.11, 0.76, 0.87))
         _draw_roofs(axes, [point for each in points.values() for point in each], ceilings[1] / 1e12)
         for key, each in points.items():
             colour, marker = looks[summaries[key].op_type]
@@ -84,7 +84,7 @@ def roofline(summaries: dict[str, Summary]) -> tuple[str, int] | None:
         listed = op_types[:MAX_LEGEND]
         proxies = [Line2D([], [], color=looks[name][0], marker=looks[name][1], linestyle="") for name in listed]
         # A leading space, because matplotlib leaves out a label that starts with an underscore.
-        labels = [f" {shortened(name, 26)}" for name in listed]
+        labels = [f" {shortened(name, 24)}" for name in listed]
         axes.legend(proxies, labels, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, handletextpad=0)
         tooltips = {f"{key}-marks": [point.tooltip for point in each] for key, each in points.items()}
         return svg.to_svg(figure, "Roofline", tooltips), sum(map(len, points.values()))

@@ -47,6 +47,8 @@ def to_svg(figure: Figure, description: str, tooltips: Mapping[str, Sequence[str
     assert root
     root.setAttribute("role", "img")
     root.setAttribute("aria-label", printable(description))
+    for label in root.getElementsByTagName("text"):  # a viewer would otherwise fold the spaces that align labels
+        label.setAttribute("xml:space", "preserve")
     for group in root.getElementsByTagName("g"):
         if tips := tooltips.get(group.getAttribute("id")):
             marks = group.getElementsByTagName("use") or group.getElementsByTagName("path")

@@ -13,7 +13,7 @@ class Headroom:
     summary: Summary
     spent_us: float
     left_us: float
-    behind_peer_us: float  # over the shapes where a peer is faster; wins do not offset it
+    behind_peer_us: float  # over the shapes that are lost; wins do not offset it
     worst: ShapeResult  # the shape with the most left
 
 
@@ -32,7 +32,7 @@ def rank(summaries: Sequence[Summary]) -> list[Headroom]:
             summary,
             spent_us=sum(map(_spent_us, shapes)),
             left_us=sum(_excess_us(shape, shape.floor_fraction) for shape in shapes),
-            behind_peer_us=sum(_excess_us(shape, shape.speedup) for shape in shapes),
+            behind_peer_us=sum(_excess_us(shape, shape.speedup) for shape in shapes if shape.standing == "lost"),
             worst=max(shapes, key=lambda shape: _excess_us(shape, shape.floor_fraction)),
         )
         for summary in summaries

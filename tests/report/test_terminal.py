@@ -1,0 +1,107 @@
+"""The terminal tables, and the notes beside them."""
+
+import re
+
+import pytest
+from report.made import AWKWARD, awkward, contest, mixed, peer, record, run, save
+
+from floorline.report import columns, notes
+from floorline.report.text import microseconds, printable, shortened
+from floorline.results.summary import summarise
+
+
+def rows(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_tables(tmp_path):
+    shown = rows(run("report", save(tmp_path, mixed())).out)
+    assert shown[0] == "NVIDIA H100 80GB HBM3 torch 2.11.0"
+    assert {
+        "M check floorline us rival us speedup floor us of floor host us",
+        "2 passed 10.00 20.00 2.00 5.00 0.50 15.5",
+        "1 passed 1000 500.0 0.50 400.0 0.40",
+        "1 INCORRECT_NUMERICAL failed 7.00",
+        "floorline at M=1: INCORRECT_NUMERICAL: row 3 is wrong",
+        "floorline skipped: no such kernel",
+        "beta floorline rival 2 0 0 1.00 0.50 0.37",
+        "delta floorline - 0 0 1 - - -",
+    } <= set(shown)
+    assert "second line" not in shown
+
+
+def test_verbose_adds_intervals_plans_and_whole_logs(tmp_path):
+    records = [*mixed(), record(name="planned", implementation="triton", plan="warps=8", workspace_bytes=64)]
+    shown = run("report", save(tmp_path, records), "-v").out
+    for text in ("second line", "95% interval 999.5 to 1000, n=100", "kernel[grid] 20.5", "triton (warps=8)"):
+        assert text in shown
+
+
+def test_a_loss_is_red(tmp_path, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    shown = run("report", save(tmp_path, mixed())).out
+    assert set(re.findall(r"\x1b\[31m *([\d.]+)", shown)) == {"0.50"}
+
+
+def test_a_contender_named_like_a_column_keeps_its_own():
+    (summary,) = summarise([record(10, floor_us=5), peer(20, "floor")])
+    assert [cells for heading, cells in columns.figures(summary) if heading == "floor us"] == [["20.00"], ["5.00"]]
+
+
+def test_check_counts_the_shapes_workloads():
+    (summary,) = summarise([record(uuid="a"), record(uuid="b"), record(status="TIMEOUT", uuid="c")])
+    assert columns.check(summary.shapes[0]) == "TIMEOUT 1/3"
+
+
+def test_an_impossible_time_is_marked_and_explained():
+    (summary,) = summarise(contest(2, 20, 10))
+    assert columns.time(summary.shapes[0].subject) == "2.00!"
+    assert ["below the floor" in note for note in notes.problems(summary)] == [True]
+
+
+def test_notes_of_one_kind_are_capped_and_counted():
+    (summary,) = summarise([record(status="TIMEOUT", axes={"M": m}) for m in range(20)])
+    assert notes.problems(summary)[notes.MAX_LISTED :] == ["... and 12 more like these"]
+    assert len(notes.problems(summary, whole_logs=True)) == 20
+
+
+@pytest.mark.parametrize(
+    ("details", "note"),
+    [
+        ({"mode": "sustained"}, "Times are sustained, by CUPTI (graph)."),
+        ({"method": "events"}, "cannot resolve"),
+        ({"method": "host clock"}, "on the CPU"),
+        ({"method": "unstated"}, "another tool"),
+        ({"implementation": "triton, interpreted"}, "has no time"),
+        ({"stand_ins": ["kv_indptr"]}, "absent snapshots of kv_indptr"),
+        ({"reference": "floorline"}, "floorline's reference"),
+        ({"reconstructed": True}, "reconstructed"),
+        ({"clocks": {"sm_mhz": 1, "memory_mhz": 1, "throttled": [], "processes": 3}}, "Another process"),
+        ({"family": "gemm", "code_hash": "0"}, "Stale"),
+    ],
+)
+def test_what_qualifies_a_figure_is_said_only_when_it_holds(details, note):
+    summaries = [summarise([each])[0] for each in (record(**details), record())]
+    assert [note in " ".join(notes.method(each) + notes.problems(each)) for each in summaries] == [True, False]
+
+
+def test_setting():
+    clocks = [{"sm_mhz": mhz, "memory_mhz": 1, "throttled": ["power"], "processes": 1} for mhz in (1980, 990)]
+    found = notes.setting(summarise([record(clocks=each, uuid=str(each), floor_us=5) for each in clocks]))
+    assert (found["SM clock"], found["Throttled by"], found["Measured"]) == ("990 to 1980 MHz", "power", "2026-01-02")
+    assert (found["Ceilings"], "Commit" in found) == ("1.25 us latency, 3,000 GB/s", False)
+
+
+@pytest.mark.parametrize("text", AWKWARD)
+def test_names_stay_text(tmp_path, text):
+    shown = run("report", save(tmp_path, awkward(text)), "-v").out
+    assert f"{printable(text)} at {printable(text)}=2: RUNTIME_ERROR" in shown.replace("\n", "\\n")
+    assert printable(text) in rows(shown) and "\x1b" not in shown and "\x07" not in shown
+
+
+def test_text():
+    assert printable("a\x1b\ud800\u202eé\n") == "a\\x1b\\ud800\\u202eé\\n"
+    assert [shortened(text, 4) for text in ("abcd", "abcde", "\0\0")] == ["abcd", "abc…", "\\x0…"]
+    assert [*map(microseconds, (None, 1.234, 123.45, 1234.6))] == ["-", "1.23", "123.5", "1235"]

@@ -1,0 +1,124 @@
+import json
+import math
+import random
+
+import pytest
+from report.made import H100, contest, large, mixed, peer, record
+
+from floorline.kernels.codehash import code_hash
+from floorline.results import headroom
+from floorline.results.summary import as_json, summarise
+
+
+def only(records):
+    (summary,) = summarise(records)
+    return summary
+
+
+def test_scores_are_geometric_means_over_shapes_not_workloads():
+    repeated = [each for uuid in "abcde" for each in contest(10, 20, 5, uuid=uuid)]
+    summary = only([*repeated, *contest(100, 800, 80, axes={"M": 2})])
+    assert (summary.speedup, summary.worst_speedup) == pytest.approx((4, 2))
+    assert summary.floor_fraction == pytest.approx(math.sqrt(0.5 * 0.8))
+    assert (len(summary.records), len(summary.shapes)) == (6, 2)
+
+
+def test_the_peer_is_the_fastest_that_is_correct_and_possible():
+    rivals = [peer(30, "slow"), peer(20, "best"), peer(1, "wrong", status="INCORRECT_NUMERICAL")]
+    rivals += [peer(2, "impossible", floor_us=5), record(6, solution="ours too", role="variant")]
+    summary = only([record(10), *rivals])
+    assert (summary.peer, summary.speedup) == ("best", pytest.approx(2))
+
+
+def test_peers_are_named_by_how_often_they_are_fastest():
+    records = [record(axes={"M": m}) for m in range(3)] + [peer(9, name, axes={"M": m}) for m, name in enumerate("abb")]
+    assert only(records).peer == "b, a"
+
+
+@pytest.mark.parametrize(
+    ("us", "mode", "ranked"), [(9.1, "cold", True), (8.9, "cold", False), (8.9, "sustained", False), (5, "warm", True)]
+)
+def test_a_time_far_below_the_floor_is_not_ranked(us, mode, ranked):
+    summary = only(contest(us, 20, 10, mode=mode))
+    assert (summary.speedup is not None, summary.floor_fraction is not None) == (ranked, ranked)
+    assert summary.as_json()["below_floor"] == (not ranked)
+
+
+def test_one_failed_workload_takes_its_shape_out_of_the_scores():
+    summary = only([*contest(10, 20, uuid="a"), record(status="TIMEOUT", uuid="b"), *contest(10, 20, uuid="c")])
+    assert (summary.counts, summary.speedup, summary.shapes[0].status) == ({"passed": 2, "failed": 1}, None, "TIMEOUT")
+
+
+def test_a_users_solution_is_scored_in_place_of_ours():
+    summary = only([*contest(10, 20), record(40, solution="mine.py:f", role="solution")])
+    assert (summary.solution, summary.speedup) == ("mine.py:f", pytest.approx(0.5))
+
+
+def test_a_later_run_replaces_an_earlier_one_and_never_borrows_its_peer():
+    summary = only([*contest(10, 20), record(5, run="second")])
+    assert (summary.shapes[0].subject.us, summary.peer, len(summary.records)) == (5, None, 1)
+
+
+def test_a_quick_run_after_a_full_one_speaks_for_the_shape():
+    full = [each for uuid in "abc" for each in contest(10, 20, uuid=uuid)]
+    assert only([*full, *contest(5, 40, uuid="a", run="second")]).speedup == pytest.approx(8)
+
+
+def test_devices_are_kept_apart():
+    found = as_json(summarise([*contest(10, 20), *contest(10, 5, device="other")]))
+    assert found["device"] == f"{H100}, other"
+    assert [each["speedup"] for each in found["definitions"]] == pytest.approx([2, 0.5])
+
+
+def test_shapes_are_in_numeric_order_whatever_the_order_of_their_keys():
+    axes = [{"M": 10, "N": 1}, {"N": 20, "M": 9}, {"N": 3, "M": 9}]
+    shapes = only([record(axes=each) for each in axes]).shapes
+    assert [[*shape.axes.values()] for shape in shapes] == [[9, 3], [9, 20], [10, 1]]
+
+
+@pytest.mark.parametrize(
+    ("peer_us", "spread", "standing"),
+    [(102, 0, "won"), (98, 0, "lost"), (102, 0.1, "tied"), (98, 0.1, "tied"), (99.7, 0, "tied")],
+)
+def test_standing(peer_us, spread, standing):
+    assert only(contest(100, peer_us, spread=spread)).standings == {standing: 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "digest", "stale"),
+    [("gemm", code_hash("gemm"), False), ("gemm", "0", True), ("gone", "0", True), (None, None, False)],
+)
+def test_stale(family, digest, stale):
+    assert only([record(family=family, code_hash=digest)]).stale is stale
+
+
+def test_what_was_not_measured_is_null():
+    found = only([record(status=None, skipped="no GPU")]).as_json()
+    assert [found[key] for key in ("peer", "speedup", "worst_speedup", "floor_fraction")] == [None] * 4
+    assert (found["workloads"], found["skipped"], found["skip_reasons"]) == (1, 1, ["no GPU"])
+
+
+@pytest.mark.parametrize("times", [(1e-320, 1e300), (1e300, 1e-320)])
+def test_a_ratio_that_no_float_holds_is_null(times):
+    assert json.loads(json.dumps(only(contest(*times)).as_json(), allow_nan=False))["speedup"] is None
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_order_of_one_runs_lines_changes_nothing(seed):
+    records = large(3, 6, seed)
+    shuffled = random.Random(seed).sample(records, len(records))
+    found = as_json(summarise(shuffled))
+    assert found == as_json(summarise(records))
+    assert sum(each["workloads"] for each in found["definitions"]) == len(records) // 2
+
+
+def test_time_left_is_ranked_and_wins_do_not_offset_losses():
+    beta, alpha = headroom.rank(summarise(mixed()))
+    assert (beta.summary.name, beta.worst.axes, alpha.worst.axes) == ("beta", {"M": 1}, {"M": 10})
+    assert (beta.spent_us, beta.left_us, beta.behind_peer_us) == pytest.approx((1009, 606, 500))
+    assert (alpha.spent_us, alpha.left_us, alpha.behind_peer_us) == pytest.approx((110, 25, 0))
+
+
+def test_time_left_counts_each_workload_and_is_never_negative():
+    records = [record(10, floor_us=4, uuid=uuid) for uuid in "abc"] + [record(95, floor_us=100, axes={"M": 2})]
+    assert headroom.rank(summarise(records))[0].left_us == pytest.approx(18)
