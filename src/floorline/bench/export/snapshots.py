@@ -37,7 +37,8 @@ def workloads(
     folder = f"./blob/workloads/{safe_name(definition.op_type)}/{safe_name(definition.name)}"
     for workload in found if names else ():
         path = f"{folder}/{workload_id(definition.name, workload.axes)}.safetensors"
-        workload.inputs |= {name: SnapshotInput(type="safetensors", path=path, tensor_key=name) for name in names}
+        stored = {name: SnapshotInput(type="safetensors", path=path, tensor_key=name) for name in names}
+        workload.inputs = {**workload.inputs, **stored}
         if definition.tensor_bytes(workload.axes) > MAX_BUILT_BYTES:
             absent += 1
         elif not (root / path).exists():
