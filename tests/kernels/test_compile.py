@@ -59,3 +59,16 @@ def test_a_spill_and_too_much_shared_memory_are_noticed():
     spill, shared = json.loads(python("-c", textwrap.dedent(program)))
     assert spill.startswith("spills")
     assert "shared memory" in shared
+
+
+def test_the_int8_kernels_have_the_access_patterns_of_their_names():
+    """Bytes of each access that a thread makes to the floats, the codes and shared memory, from the PTX."""
+    expected = {
+        "naive": {"floats": [4], "codes": [1], "shared": [], "barriers": 0},
+        "tiled": {"floats": [4], "codes": [1], "shared": ["st", "ld"], "barriers": 1},
+        "coarsened": {"floats": [4] * 4, "codes": [1] * 4, "shared": [], "barriers": 0},
+        "vectorized": {"floats": [16], "codes": [4], "shared": [], "barriers": 0},
+        "default": {"floats": [16] * 4, "codes": [4] * 4, "shared": [], "barriers": 0},
+    }
+    report = json.loads(python("-m", "support.kv_accesses"))
+    assert report == {"kv_int8_quantize": expected, "kv_int8_dequantize": expected}

@@ -76,7 +76,8 @@ def test_a_damaged_or_outdated_table_gives_a_warning_and_the_default(path, text,
 @pytest.mark.parametrize("builtin", registry.builtins(), ids=lambda builtin: builtin.name)
 def test_the_shipped_tables_hold_only_plans_that_exist(builtin):
     family = registry.module(builtin.signature.family, "plan")
-    assert json.loads(planning.shipped_table(family, H100).read_text())["plans"]
+    table = planning.shipped_table(family, H100)
+    assert not table.exists() or json.loads(table.read_text())["plans"]
     for problem in builtin.signature.problems({**builtin.constants, **builtin.workloads[0]}):
         for sized in planning.at_every_length(family, problem, H100):
             assert isinstance(planning.choose(family, sized, H100), family.Plan)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 from support.examples import EXAMPLES
-from support.kernels import DEVICE, as_tuple, faults, fenced, kernel
+from support.kernels import DEVICE, as_tuple, faults, fenced, kernel, wild
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -58,7 +58,7 @@ def test_stays_inside_its_buffers(example, gap):
     """Every tensor is a strided view among NaN: a stray read spoils the result, and a stray write the fence."""
     arguments, wanted = example.arguments(), expected(example)
     fences = {name: fenced(t, gap=gap) for name, t in tensors(arguments).items()}
-    outs = [fenced(torch.full_like(t, float("nan")), gap=gap) for t in wanted[: len(wanted) - len(example.mutates)]]
+    outs = [fenced(torch.full_like(t, wild(t)), gap=gap) for t in wanted[: len(wanted) - len(example.mutates)]]
     got = run(example, arguments | {name: view for name, (view, _) in fences.items()}, out=as_out([v for v, _ in outs]))
     assert not faults(example.definition, got, wanted)
     assert all(result is view for result, (view, _) in zip(got, outs, strict=False))
@@ -95,7 +95,7 @@ def test_a_bad_tensor_is_named(example):
     first = next(iter(observe(functools.partial(example.op, **arguments), dry=True)[0].op.inputs))
     for name, t in tensors(arguments).items():
         spoiled = {
-            "dtype": (t.to(torch.int8), TypeError),
+            "dtype": (t.to(torch.int16), TypeError),
             "shape": (t[None, None, None], ValueError),
             "dense torch.Tensor": (t.tolist() if t.numel() < 1000 else "text", TypeError),
             "is on meta": (t.to("meta"), ValueError),

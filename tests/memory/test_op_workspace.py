@@ -23,6 +23,7 @@ def test_a_split_product_needs_its_partial_sums():
 def test_most_calls_need_none():
     assert op_workspace("gemm", M=range(1, 10**9), N=4096, K=4096) == 0
     assert op_workspace("rmsnorm", batch_size=range(10**9), hidden_size=4096) == 0
+    assert op_workspace("quantize_kv", num_tokens=range(10**9), num_channels=1024) == 0
     assert op_workspace("gdn_decode", batch_size=64, num_v_heads=8, head_size=128) == 0
 
 

@@ -14,6 +14,7 @@ GDN, NORM, FUSED_NORM, GEMM = (
     "fused_add_rmsnorm_h4096",
     "dense_gemm_bf16_nt_n4096_k4096",
 )
+QUANTIZE, DEQUANTIZE = "kv_int8_quantize", "kv_int8_dequantize"
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,29 @@ def _gemm(n, k):
     return lambda length, seed, device: inputs_of(GEMM, seed, device, M=length, N=n, K=k)
 
 
+def _kv(definition, width, dtype=torch.float32, **more):
+    def build(length, seed, device):
+        inputs = inputs_of(definition, seed, device, num_tokens=length, num_channels=width)
+        return {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()} | more
+
+    return build
+
+
+def _codes(**arguments):
+    """Without the scales, which are the caller's own tensor."""
+    return ops.quantize_kv(**arguments)[0]
+
+
 EXAMPLES = (
     Example("gdn_decode", ops.gdn_decode, GDN, _gdn),
     Example("gdn_decode-no-state", ops.gdn_decode, GDN, lambda *a: _gdn(*a, state=None)),
     Example("gdn_decode-in-place", ops.gdn_decode, GDN, lambda *a: _gdn(*a, inplace=True), ("state",)),
     Example("gdn_decode-gathered", ops.gdn_decode, GDN, lambda *a: _gdn_pooled(*a, False)),
     Example("gdn_decode-pooled", ops.gdn_decode, GDN, lambda *a: _gdn_pooled(*a, True), ("state",)),
+    Example("quantize_kv", _codes, QUANTIZE, _kv(QUANTIZE, 203)),
+    Example("quantize_kv-search", ops.quantize_kv, QUANTIZE, _kv(QUANTIZE, 96, torch.bfloat16, scale=None)),
+    Example("quantize_kv-split", ops.quantize_kv, QUANTIZE, _kv(QUANTIZE, 20, torch.float16, scale=None), length=1100),
+    Example("dequantize_kv", ops.dequantize_kv, DEQUANTIZE, _kv(DEQUANTIZE, 203)),
     Example("rmsnorm", ops.rmsnorm, NORM, _norm(NORM, 200)),
     Example("rmsnorm-residual", ops.rmsnorm, FUSED_NORM, _norm(FUSED_NORM, 4096, return_residual=True)),
     Example("rmsnorm-wide", ops.rmsnorm, FUSED_NORM, _norm(FUSED_NORM, 20000)),

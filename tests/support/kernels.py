@@ -38,12 +38,17 @@ def faults(definition, actual, expected):
     ]
 
 
+def wild(tensor):
+    """A value of this dtype that spoils any result."""
+    return float("nan") if tensor.is_floating_point() else min(2**30, torch.iinfo(tensor.dtype).max)
+
+
 def fenced(tensor, fill=None, gap=16):
     """A copy in the middle of a larger buffer of NaN (or a wild index), with `gap` elements between its rows.
 
     Returns the view, and a function that says whether everything around it is untouched.
     """
-    fill = fill if fill is not None else float("nan") if tensor.is_floating_point() else 2**30
+    fill = fill if fill is not None else wild(tensor)
     rows, width = (1, len(tensor)) if tensor.ndim == 1 else (len(tensor), tensor[0].numel())
     buffer = torch.full((rows + 2, -(-width // 16) * 16 + gap), fill, dtype=tensor.dtype, device=tensor.device)
     inner = buffer[1:-1, :width]

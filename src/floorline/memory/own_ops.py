@@ -12,9 +12,10 @@ def op_workspace(op: str, *, gpu: str = "H100", **axes: int | range) -> int:
     `axes` are those of the op's definitions. The first, the number of rows or sequences, may be a range, which gives
     the most that any call in it needs: `op_workspace("gemm", M=range(1, 8193), N=256, K=16384)`.
     """
-    signatures = [each for each in registry.signatures() if each.family == op]
+    signatures = [each for each in registry.signatures() if op in (each.family, each.name)]
     if not signatures:
-        raise InputError(f"op: floorline has no op {op!r}{did_you_mean(op, registry.FAMILIES)}")
+        names = {name for each in registry.signatures() for name in (each.family, each.name)}
+        raise InputError(f"op: floorline has no op {op!r}{did_you_mean(op, names)}")
     first, *others = known = list(signatures[0].axes)
     for name, size in axes.items():
         if name not in known:
@@ -23,7 +24,7 @@ def op_workspace(op: str, *, gpu: str = "H100", **axes: int | range) -> int:
         if not values or not all(type(value) is int and value >= 0 for value in values):
             raise InputError(f"{name}: must be a whole number{' or a range of them' * (name == first)}, got {size!r}")
     fixed = {name: size for name, size in axes.items() if name in others and isinstance(size, int)}
-    device, planner = from_datasheet(require_gpu(gpu)), registry.module(op, "plan")
+    device, planner = from_datasheet(require_gpu(gpu)), registry.module(signatures[0].family, "plan")
     try:
         lengths = size if isinstance(size := axes[first], range) else range(size, size + 1)
         # Fewer rows can need more scratch memory, so every length is tried, as far as any plan needs some.

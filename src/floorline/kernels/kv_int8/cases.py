@@ -1,0 +1,69 @@
+"""Inputs, the peer and the paper's ladder."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, uniform
+from floorline.kernels.kv_int8 import reference
+from floorline.kernels.kv_int8.op import dequantize_kv, quantize_kv
+from floorline.kernels.kv_int8.plan import LADDER, Rung
+from floorline.kernels.kv_int8.spec import DEQUANTIZE, QUANTIZE
+from floorline.kernels.runtime.scope import scoped
+
+
+def _scales(shapes: Shapes, generator: torch.Generator) -> Tensor:
+    """Near the 1 / 127 of the paper's data, but distinct, so that another channel's scale shows, and some clip."""
+    return uniform(shapes["scale"], 0.9 / 127, 1.5 / 127, generator)
+
+
+def _build_floats(shapes: Shapes, generator: torch.Generator) -> dict[str, Tensor]:
+    x = torch.empty(shapes["x"], device=generator.device).uniform_(-1, 1, generator=generator)
+    return {"x": x, "scale": _scales(shapes, generator)}
+
+
+def _build_codes(shapes: Shapes, generator: torch.Generator) -> dict[str, Tensor]:
+    q = torch.randint(-128, 128, shapes["q"], dtype=torch.int8, generator=generator, device=generator.device)
+    return {"q": q, "scale": _scales(shapes, generator)}
+
+
+def _ours(inputs: Inputs) -> Callable[[], Tensor]:
+    scale = inputs["scale"]
+    if (x := inputs.get("x")) is not None:
+        return lambda: quantize_kv(x, scale)[0]
+    q = inputs["q"]
+    return lambda: dequantize_kv(q, scale)
+
+
+def _rung(rung: Rung) -> Contender:
+    def prepare(inputs: Inputs) -> Prepared:
+        ours = _ours(inputs)
+
+        def call() -> Tensor:
+            with scoped(plan=rung):
+                return ours()
+
+        return Prepared(call)
+
+    return Contender(rung.name, prepare)
+
+
+def _torch_quantize(x: Tensor, scale: Tensor) -> Tensor:
+    return (x / scale.float()).round_().clamp_(-128, 127).to(torch.int8)
+
+
+def _torch_dequantize(q: Tensor, scale: Tensor) -> Tensor:
+    return q * scale.float()
+
+
+def _case(build: Any, definition: Callable[..., Tensor], plain: Callable[..., Tensor]) -> Case:
+    peer = Contender("PyTorch", lambda inputs: Prepared(lambda: plain(**inputs)), on_cpu=True)
+    return Case(build, definition, _ours, (peer,), tuple(map(_rung, LADDER)))
+
+
+CASES = {
+    QUANTIZE.name: _case(_build_floats, reference.quantize_kv, _torch_quantize),
+    DEQUANTIZE.name: _case(_build_codes, reference.dequantize_kv, _torch_dequantize),
+}

@@ -1,0 +1,110 @@
+"""The public calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.kv_int8 import plan, reference
+from floorline.kernels.runtime.dispatch import Op, Result, split_out
+from floorline.kernels.runtime.slot import FLOATS, Slot
+
+MAX_WIDTH = 2**30  # columns are counted in 32 bits, and offsets in 64
+
+
+def quantize_kv(
+    x: Tensor, scale: Tensor | None = None, *, out: Tensor | tuple[Tensor | None, Tensor | None] | None = None
+) -> tuple[Tensor, Tensor]:
+    """INT8 codes with one scale for each channel. Returns `(q, scale)`. In fp32, to the bit:
+
+        scale[d] = max over t of |x[t, d]| / 127, or 1 / 127 if that maximum is under 1e-8
+        q = clamp(round_half_even(x / scale), -128, 127)
+
+    NaN and infinities are left out of the maximum. A quotient that is NaN gives code 0, and one out of range, infinite
+    or not, gives -128 or 127. With no tokens, every scale is 1 / 127.
+
+    Args:
+        x: [T, D], bf16, fp16 or fp32. `q` is int8, of its shape.
+        scale: [D], any of the three dtypes, to use and return as it is; or None, to find fp32 scales on x's device.
+        out: `q`, or `(q, scale)` when the scales are to be found, to write into.
+
+    Rows may have any stride; the last dimension must be contiguous.
+    """
+    q, found = (None, None) if out is None else split_out(out, 2)
+    tensors = _QUANTIZE([x, scale, q, None if found is scale else found, None], ())
+    return tensors[2], tensors[3] if scale is None else scale
+
+
+def dequantize_kv(q: Tensor, scale: Tensor, *, dtype: torch.dtype = torch.float32, out: Tensor | None = None) -> Tensor:
+    """`q * scale` in fp32, rounded once to `dtype`.
+
+    Args:
+        q: [T, D] int8. Rows may have any stride; the last dimension must be contiguous.
+        scale: [D], bf16, fp16 or fp32.
+        dtype: of the result, any of the three.
+        out: where to write the result.
+    """
+    return _DEQUANTIZE([q, scale, out, None], (dtype,))[2]
+
+
+def _check_matrix(matrix: Slot, dtypes: tuple[torch.dtype, ...], scale: Slot | None) -> None:
+    matrix.require(["T", "D"], dtypes)
+    if matrix.shape[1] > MAX_WIDTH:
+        raise ValueError(f"{matrix.name}: at most {MAX_WIDTH} channels are supported, got {matrix.shape[1]}")
+    if scale:
+        scale.require(matrix.shape[1:], FLOATS)
+
+
+def _check_dequantize(t: Any) -> None:
+    _check_matrix(t.q, (torch.int8,), t.scale)
+    if t.dtype not in FLOATS:
+        raise TypeError(f"dtype: must be torch.bfloat16, torch.float16 or torch.float32, got {t.dtype!r}")
+
+
+def _quantize_results(t: Any) -> list[Result]:
+    return [(t.x.shape, torch.int8), (t.x.shape[1:], torch.float32) if t.scale is None else None]
+
+
+def _quantize_problem(t: Any) -> plan.Problem:
+    rows, width = t.x.shape
+    return plan.Problem(rows, width, t.x.dtype.itemsize, "quantize" if t.scale else "find_scales_and_quantize")
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
+    from floorline.kernels.kv_int8 import portable
+
+    slots = (t.q, t.scale, t.x_hat) if problem.task == "dequantize" else (t.x, t.scale or t.found, t.q)
+    return portable.launches(problem, chosen, *slots)
+
+
+def _quantize_reference(t: Any) -> None:
+    scale = t.found.copy_(reference.find_scales(t.x)) if t.scale is None else t.scale
+    t.q.copy_(reference.quantize_kv(x=t.x, scale=scale))
+
+
+_QUANTIZE = Op(
+    name="quantize_kv",
+    inputs={"x": "Tensor", "scale": "Tensor?"},
+    outputs=("q", "found"),
+    options={},
+    in_place=lambda t: {},
+    check=lambda t: _check_matrix(t.x, FLOATS, t.scale),
+    results=_quantize_results,
+    problem=_quantize_problem,
+    planner=plan,
+    launches=_launches,
+    reference=_quantize_reference,
+)
+_DEQUANTIZE = Op(
+    name="dequantize_kv",
+    inputs={"q": "Tensor", "scale": "Tensor"},
+    outputs=("x_hat",),
+    options={"dtype": "ScalarType"},
+    in_place=lambda t: {},
+    check=_check_dequantize,
+    results=lambda t: [(t.q.shape, t.dtype)],
+    problem=lambda t: plan.Problem(t.q.shape[0], t.q.shape[1], t.dtype.itemsize, "dequantize"),
+    planner=plan,
+    launches=_launches,
+    reference=lambda t: t.x_hat.copy_(reference.dequantize_kv(q=t.q, scale=t.scale)),
+)
