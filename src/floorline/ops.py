@@ -2,8 +2,9 @@
 
 from floorline.kernels.gdn_decode.op import gdn_decode
 from floorline.kernels.gemm.op import gemm
+from floorline.kernels.gqa_decode.op import gqa_decode
 from floorline.kernels.rmsnorm.op import rmsnorm
 from floorline.kernels.runtime.scope import use
 from floorline.kernels.runtime.warmup import warmup
 
-__all__ = ["gdn_decode", "gemm", "rmsnorm", "use", "warmup"]
+__all__ = ["gdn_decode", "gemm", "gqa_decode", "rmsnorm", "use", "warmup"]

@@ -156,7 +156,7 @@ def packed(tmp_path):
     """An op with byte tensors and indices, one of whose shapes is too large to build. Gives the warnings."""
     arguments = Argument("cache", ("N",), ("uint8",), "Bytes."), Argument("rows", ("M",), ("int32",), "Indices.")
     outputs = (Argument("gather", ("M",), ("uint8",), "Halved."),)
-    signature = Signature("made", "gather", "gather", {"M": "Rows.", "N": "Slots."}, arguments, outputs, len, {})
+    signature = Signature("made", "gather", "gather", {"M": "Rows.", "N": "Slots."}, arguments, outputs, len, list, {})
     builtin = Builtin("halve", "Halves.", signature, {"N": 3}, [{"M": 2}, {"M": 2}, {"M": 2**30}], published=False)
     built = {"cache": torch.tensor([2, 200, 254]), "rows": torch.tensor([2, 1])}
     definition, warnings = entries.definition(builtin, gather), []

@@ -95,7 +95,7 @@ def test_a_bad_tensor_is_named(example):
     first = next(iter(observe(functools.partial(example.op, **arguments), dry=True)[0].op.inputs))
     for name, t in tensors(arguments).items():
         spoiled = {
-            "dtype": (t.to(torch.int8), TypeError),
+            "dtype": (t.to(torch.int16), TypeError),
             "shape": (t[None, None, None], ValueError),
             "dense torch.Tensor": (t.tolist() if t.numel() < 1000 else "text", TypeError),
             "is on meta": (t.to("meta"), ValueError),

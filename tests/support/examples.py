@@ -14,6 +14,8 @@ GDN, NORM, FUSED_NORM, GEMM = (
     "fused_add_rmsnorm_h4096",
     "dense_gemm_bf16_nt_n4096_k4096",
 )
+GQA, GQA_INT8 = "gqa_decode_h32_kv8_d128", "gqa_decode_int8_h32_kv8_d128"
+GQA_PAGED = "gqa_paged_decode_h32_kv8_d128_ps1"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,18 @@ def _norm(definition, width, **more):
     return build
 
 
+def _gqa(definition, size=64, **more):
+    def build(length, seed, device):
+        axes = {"num_qo_heads": 4, "num_kv_heads": 2, "head_dim": size, "kv_len": 320, "num_blocks": 5}
+        pages = {"num_pages": 700, "len_indptr": length + 1, "num_kv_indices": 130 * length}
+        inputs = inputs_of(definition, seed, device, batch_size=length, **axes, **pages)
+        if definition != GQA_PAGED:
+            inputs["seq_lens"] = torch.randint(320, (length,), generator=generator(seed, device), device=device).int()
+        return inputs | more
+
+    return build
+
+
 def _gemm(n, k):
     return lambda length, seed, device: inputs_of(GEMM, seed, device, M=length, N=n, K=k)
 
@@ -62,6 +76,10 @@ EXAMPLES = (
     Example("rmsnorm", ops.rmsnorm, NORM, _norm(NORM, 200)),
     Example("rmsnorm-residual", ops.rmsnorm, FUSED_NORM, _norm(FUSED_NORM, 4096, return_residual=True)),
     Example("rmsnorm-wide", ops.rmsnorm, FUSED_NORM, _norm(FUSED_NORM, 20000)),
+    Example("gqa_decode", ops.gqa_decode, GQA, _gqa(GQA), length=2),
+    Example("gqa_decode-portable", ops.gqa_decode, GQA, _gqa(GQA, size=40, window=200), length=2),
+    Example("gqa_decode-int8", ops.gqa_decode, GQA_INT8, _gqa(GQA_INT8), length=2),
+    Example("gqa_decode-paged", ops.gqa_decode, GQA_PAGED, _gqa(GQA_PAGED, return_lse=True), length=2),
     Example("gemm", ops.gemm, GEMM, _gemm(200, 328), length=70),
     Example("gemm-unaligned", ops.gemm, GEMM, _gemm(51, 77), length=70),
     Example("gemm-split", ops.gemm, GEMM, _gemm(40, 8200)),

@@ -43,7 +43,7 @@ def fenced(tensor, fill=None, gap=16):
 
     Returns the view, and a function that says whether everything around it is untouched.
     """
-    fill = fill if fill is not None else float("nan") if tensor.is_floating_point() else 2**30
+    fill = fill if fill is not None else float("nan") if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max
     rows, width = (1, len(tensor)) if tensor.ndim == 1 else (len(tensor), tensor[0].numel())
     buffer = torch.full((rows + 2, -(-width // 16) * 16 + gap), fill, dtype=tensor.dtype, device=tensor.device)
     inner = buffer[1:-1, :width]

@@ -19,6 +19,7 @@ class Prepared:
 
     call: Callable[[], Any]  # returns the outputs in the signature's order
     reset: Callable[[], object] | None = None  # refreshes private copies of inputs that `call` overwrites
+    finish: Callable[[Any], Any] | None = None  # brings what `call` returned into the signature's layout and units
 
 
 @dataclass(frozen=True)

@@ -54,14 +54,16 @@ class Signature:
     tolerances: Mapping[str, Tolerance]
     operand: str = "fp32"
     constraints: tuple[str, ...] = ()
+    touched: Callable[[Axes], Axes] = lambda axes: {}  # for axes that a call reads only part of, how much
 
     def shapes(self, axes: Axes) -> dict[str, tuple[int, ...]]:
         tensors = (*self.inputs, *self.outputs)
         return {t.name: tuple(axes[axis] for axis in t.axes) for t in tensors if t.axes is not None}
 
     def work(self, axes: Axes, dtypes: Mapping[str, str]) -> Work:
-        """Each tensor named in `dtypes` is moved once, whole."""
-        size = {n: math.prod(shape) * ITEM_BYTES[dtypes[n]] for n, shape in self.shapes(axes).items() if n in dtypes}
+        """What the call touches of each tensor named in `dtypes` is moved once."""
+        shapes = self.shapes({**axes, **self.touched(axes)})
+        size = {n: math.prod(shape) * ITEM_BYTES[dtypes[n]] for n, shape in shapes.items() if n in dtypes}
         read, written = (sum(size.get(t.name, 0) for t in side) for side in (self.inputs, self.outputs))
         return Work(read, written, self.flops(axes), self.operand)
 

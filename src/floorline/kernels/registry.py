@@ -9,6 +9,7 @@ from floorline.kernels.family import Builtin, Signature
 FAMILIES = (
     "gdn_decode",
     "gemm",
+    "gqa_decode",
     "rmsnorm",
 )
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -17,6 +18,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from floorline.kernels.runtime.slot import Slot
 
 jit = gluon.jit
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+async_commit, async_wait = async_copy.commit_group, async_copy.wait_group
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
@@ -29,6 +32,12 @@ def release_next_kernel():  # type: ignore[no-untyped-def]
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
+@jit
+def wait_for_previous_kernel():  # type: ignore[no-untyped-def]
+    """In a kernel launched with `launch_pdl`, until the one before has ended and its writes can be seen."""
+    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
 def blocks(slot: Slot, *block: int) -> Any:
     """A TMA descriptor over a 16-bit tensor, with the swizzle that wgmma wants."""
     dtype = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}[slot.dtype]
@@ -37,16 +46,21 @@ def blocks(slot: Slot, *block: int) -> Any:
 
 
 __all__ = [
+    "async_commit",
+    "async_load",
+    "async_wait",
     "barrier",
     "blocks",
     "fence_async_shared",
     "gl",
     "jit",
     "mbarrier",
+    "mma_v2",
     "release_next_kernel",
     "tma_load",
     "tma_store",
     "tma_store_wait",
+    "wait_for_previous_kernel",
     "warpgroup_mma",
     "warpgroup_mma_wait",
 ]

@@ -1,6 +1,6 @@
 """Running the portable kernels on the CPU, for tests and for `bench` without a GPU. The ops never import this.
 
-Triton's interpreter differs from the GPU in three ways that matter here. They are mended in this one place.
+Triton's interpreter differs from the GPU in three ways that matter here, and is slow in one. This one place mends them.
 """
 
 import os
@@ -55,6 +55,21 @@ def enable() -> None:
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    launch, patch_language, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set[str]()
+
+    def launch_afresh(*arguments: Any, **options: Any) -> Any:
+        patched.clear()
+        return launch(*arguments, **options)
+
+    def patch_language_once(function: Any) -> Any:
+        """The interpreter patches the whole language again on every call of a device function."""
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch_language(function)
+
+    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter._patch_lang = patch_language_once
     interpreter._convert_float = convert_float
     interpreter.InterpreterBuilder.create_dot = create_dot
     interpreter._patch_lang_tensor = patch_tensor

@@ -27,9 +27,10 @@ def builtin_calls() -> list[Callable[[], object]]:
 def launches_at_every_length(call: Call) -> Iterator[Launch]:
     op, scope = call.op, SCOPE.get() or Scope()
     problems = planning.at_every_length(op.planner, call.problem, call.device)
-    sized = {choose_plan(op, problem, call.device, scope)[0]: problem for problem in problems}
-    for plan, problem in sized.items():
-        yield from dataclasses.replace(call, problem=problem, plan=plan).launches()
+    calls = (dataclasses.replace(call, problem=p, plan=choose_plan(op, p, call.device, scope)[0]) for p in problems)
+    # One plan may split its work further at short lengths, which shows in the workspace and needs another merge.
+    for sized in {(each.plan, each.workspace_bytes // each.problem.length): each for each in calls}.values():
+        yield from sized.launches()
 
 
 def warmup(function: Callable[..., object] | None = None, /, *args: Any, **kwargs: Any) -> None:

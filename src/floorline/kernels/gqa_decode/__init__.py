@@ -1,0 +1,1 @@
+"""Decode attention with grouped heads, over 16-bit and INT8 caches."""

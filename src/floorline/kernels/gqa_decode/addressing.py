@@ -1,0 +1,101 @@
+"""Where queries and keys are. Both kernels take the same arguments, and call these functions on them."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from floorline.kernels.gqa_decode.plan import Problem, tile_rows
+from floorline.kernels.gqa_decode.results import result_arguments
+from floorline.kernels.parts.softmax import LOG2_E, split_range
+from floorline.kernels.planning import ceil_div
+from floorline.kernels.runtime.slot import Slot
+
+VARYING = ("table_stride", "lse_stride", "capacity", "pages", "window", "block")  # never a reason to compile again
+
+
+@triton.jit
+def place_of_program(tile_row, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr):
+    """The program's sequence and KV head, and the query token and head of each row of its tile."""
+    TILES: tl.constexpr = (GROUP * TOKENS + ROWS - 1) // ROWS
+    program = tl.program_id(0)
+    kv_head, row = program // TILES % KV_HEADS, program % TILES * ROWS + tile_row
+    sequence = program // (TILES * KV_HEADS)
+    return sequence.to(tl.int64), kv_head.to(tl.int64), row // GROUP, kv_head * GROUP + row % GROUP
+
+
+@triton.jit
+def _clamped(address, least, most):
+    return tl.minimum(tl.maximum(tl.load(address), least), most).to(tl.int32)
+
+
+@triton.jit
+def keys_of_program(
+    sequence, seq_lens, kv_indptr, table_stride, capacity, window, TOKENS: tl.constexpr, PAGE: tl.constexpr,
+    STEP: tl.constexpr,
+):  # fmt: skip
+    """Where the sequence's page numbers start, its length, the first key that any query sees, and this split's range.
+
+    `capacity` bounds a sequence's keys or, with `kv_indptr`, the page numbers of all.
+    """
+    if kv_indptr is None:
+        offset, length = sequence * table_stride, capacity
+    else:
+        offset = _clamped(kv_indptr + sequence, 0, capacity)
+        length = (_clamped(kv_indptr + sequence + 1, offset, capacity) - offset) * PAGE
+    if seq_lens is not None:
+        length = _clamped(seq_lens + sequence, 0, length)
+    first = length * 0 if window is None else tl.maximum(length - TOKENS + 1 - window, 0)
+    low, high = split_range(first, length, tl.program_id(1), tl.num_programs(1), STEP)
+    return offset, length, first, low, high
+
+
+@triton.jit
+def page_of(position, first, high, page_numbers, sequence, PAGE: tl.constexpr):
+    """The page of each position, or -1 outside the range."""
+    inside = (position >= first) & (position < high)
+    if page_numbers is None:
+        return tl.where(inside, sequence.to(tl.int32), -1)
+    else:
+        return tl.load(page_numbers + position.to(tl.uint32) // PAGE, inside, -1)
+
+
+@triton.jit
+def exists(page, pages):
+    return (page >= 0) & (page < pages)
+
+
+@triton.jit
+def within_page(position, PAGE: tl.constexpr):
+    if PAGE:
+        position = (position.to(tl.uint32) % PAGE).to(tl.int32)
+    return position
+
+
+@triton.jit
+def in_sight(position, token, length, window, TOKENS: tl.constexpr):
+    age = length - TOKENS + token - position
+    return age >= 0 if window is None else (age >= 0) & (age < window)
+
+
+def _scale_strides(scale: Slot | None) -> tuple[int, ...]:
+    return (0, 0, 0, 0, *(scale.strides if scale else ()))[-4:-1]
+
+
+def arguments(problem: Problem, t: Any, split: bool) -> tuple[Any, ...]:
+    """A kernel's parameters from `q` to `ROWS`."""
+    tokens, (pages, page_size) = (1, *t.q.shape[1:-1])[-2], t.k_cache.shape[:2]
+    capacity = t.kv_indices.shape[0] if t.kv_indices else page_size * (t.page_table.shape[1] if t.page_table else 1)
+    # The tokens that share scales; 0 if the whole cache does.
+    block = ceil_div(page_size, max(1, t.k_scale.shape[1])) if t.k_scale and len(t.k_scale.shape) == 4 else 0
+    o_b, lse_stride, lse_unit = result_arguments(t)
+    return (
+        *(t.q, t.k_cache, t.v_cache, t.k_scale, t.v_scale, t.seq_lens, t.page_table or t.kv_indices, t.kv_indptr),
+        *(t.sink, t.output, t.lse, t.workspace if split else None),
+        *(t.q.strides[0], t.q.strides[1], t.q.strides[-2], *t.k_cache.strides[:3], *t.v_cache.strides[:3]),
+        *(*_scale_strides(t.k_scale), *_scale_strides(t.v_scale), o_b),
+        *(t.page_table.strides[0] if t.page_table else 0, lse_stride, capacity, pages, t.window, block),
+        (problem.head_size**-0.5 if t.sm_scale is None else float(t.sm_scale)) * LOG2_E.value,
+        *(problem.kv_heads, problem.rows // tokens, tokens, problem.head_size, page_size if problem.paged else 0),
+        *(lse_unit, tile_rows(problem)),
+    )

@@ -1,0 +1,143 @@
+"""Inputs and peers."""
+
+import functools
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal, uniform
+from floorline.kernels.gqa_decode import reference
+from floorline.kernels.gqa_decode.op import gqa_decode
+from floorline.kernels.planning import ceil_div
+
+
+def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, Tensor]:
+    return {name: normal(shapes[name], generator) for name in ("q", "k_cache", "v_cache")}
+
+
+def _build_int8(shapes: Shapes, generator: torch.Generator) -> dict[str, Tensor]:
+    """As blocks of normal values quantise: the largest of 64 is about 2.6 standard deviations."""
+    codes = {
+        name: normal(shapes[name], generator).mul_(48).round_().clamp_(-127, 127) for name in ("k_cache", "v_cache")
+    }
+    scales = {name: uniform(shapes[name], 0.5 / 48, 1.5 / 48, generator) for name in ("k_scale", "v_scale")}
+    return {"q": normal(shapes["q"], generator), **codes, **scales}
+
+
+def _build_paged(shapes: Shapes, generator: torch.Generator) -> dict[str, Tensor]:
+    """Scattered pages, and lengths that differ up to sevenfold. The lengths depend on the shape alone."""
+    (batch, *_), (used,), pages = shapes["q"], shapes["kv_indices"], shapes["k_cache"][0]
+    rng = random.Random(used)
+    ends = torch.tensor([0.0, *(rng.uniform(1, 7) for _ in range(batch))], dtype=torch.float64).cumsum(0)
+    return _build(shapes, generator) | {
+        "kv_indptr": (ends * (used / max(float(ends[-1]), 1))).round().to(generator.device),
+        "kv_indices": torch.randperm(max(pages, used), generator=generator, device=generator.device)[:used]
+        % max(pages, 1),
+    }
+
+
+def _ours(inputs: Inputs) -> Callable[[], Any]:
+    options: Inputs = {"return_lse": True, "lse_base2": True} if "kv_indptr" in inputs else {}
+    return functools.partial(gqa_decode, **inputs, **options)
+
+
+def _sdpa(backend: SDPBackend, folded: bool, inputs: Inputs) -> Prepared:
+    """`folded` passes the query heads of a group as that many tokens, so that they share one pass over the keys."""
+    q, (k, v) = inputs["q"], (inputs[name].transpose(1, 2) for name in ("k_cache", "v_cache"))
+    queries = q.unflatten(1, (k.shape[1], -1)) if folded else q[:, :, None]
+
+    def call() -> Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(queries, k, v, scale=inputs.get("sm_scale"), enable_gqa=not folded)
+
+    return Prepared(call, finish=lambda output: output.reshape(q.shape))
+
+
+def _on_16_bits(inputs: Inputs) -> Prepared:
+    """Our own kernel on the dequantised cache."""
+    caches = [torch.empty_like(inputs[name], dtype=inputs["q"].dtype) for name in ("k_cache", "v_cache")]
+
+    def dequantise() -> None:
+        for cache, side in zip(caches, "kv", strict=True):
+            codes, scale = inputs[f"{side}_cache"], inputs[f"{side}_scale"]
+            blocks = (scale.shape[1], -1)
+            torch.mul(codes.unflatten(1, blocks), scale[:, :, None], out=cache.unflatten(1, blocks))
+
+    return Prepared(functools.partial(gqa_decode, inputs["q"], *caches, sm_scale=inputs.get("sm_scale")), dequantise)
+
+
+def _gather(inputs: Inputs, pages: Tensor, k: Tensor, v: Tensor) -> None:
+    """Neither peer reads pages of one token. They get copies made outside the timed call, which spares them a step."""
+    for name, copy in (("k_cache", k), ("v_cache", v)):
+        torch.index_select(inputs[name][:, 0], 0, pages, out=copy)
+
+
+def _padded(cudnn: bool, inputs: Inputs) -> Prepared:
+    """Sequences gathered into a dense batch, with a mask where their lengths differ."""
+    q, ends, scale = inputs["q"], inputs["kv_indptr"], inputs.get("sm_scale")
+    lengths, kv_heads = ends.diff(), inputs["k_cache"].shape[2]
+    longest = int(lengths.max()) if len(q) == 1 else 64 * ceil_div(int(lengths.max()), 64)
+    position = torch.arange(longest, device=q.device)
+    mask = torch.where(position < lengths[:, None], 0.0, -math.inf).to(q.dtype)[:, None, None] if len(q) > 1 else None
+    entries = (ends[:-1, None] + position).clamp(max=len(inputs["kv_indices"]) - 1).flatten()
+    k, v = (q.new_empty(len(entries), kv_heads, q.shape[2]) for _ in range(2))
+    dense = [q[:, :, None], *(each.unflatten(0, (len(q), longest)).transpose(1, 2) for each in (k, v))]
+
+    def call() -> Any:
+        if cudnn:
+            return torch.ops.aten._scaled_dot_product_cudnn_attention(*dense, mask, True, scale=scale)[:2]
+        return torch.ops.aten._scaled_dot_product_flash_attention(*dense, scale=scale)[:2]
+
+    def finish(returned: Any) -> tuple[Tensor, Tensor]:
+        return returned[0].reshape(q.shape), returned[1].reshape(q.shape[:2]) / math.log(2)
+
+    return Prepared(call, lambda: _gather(inputs, inputs["kv_indices"][entries], k, v), finish)
+
+
+def _packed(inputs: Inputs) -> Prepared:
+    """Sequences gathered end to end for FlashAttention-2, with the query heads of a group as that many tokens."""
+    q, ends, scale = inputs["q"], inputs["kv_indptr"].int(), inputs.get("sm_scale")
+    (batch, heads, size), kv_heads = q.shape, inputs["k_cache"].shape[2]
+    if batch == 1:  # its dense kernel splits the keys, and its ragged one does not
+        return _padded(False, inputs)
+    group = heads // kv_heads
+    k, v = (q.new_empty(len(inputs["kv_indices"]), kv_heads, size) for _ in range(2))
+    queries = q.new_empty(batch, group, kv_heads, size)
+    ragged = (group * torch.arange(batch + 1, dtype=torch.int32, device=q.device), ends, group, int(ends.diff().max()))
+
+    def gather() -> None:
+        queries.copy_(q.unflatten(1, (kv_heads, group)).transpose(1, 2))
+        _gather(inputs, inputs["kv_indices"], k, v)
+
+    def call() -> Any:
+        forward = torch.ops.aten._flash_attention_forward
+        return forward(queries.flatten(0, 1), k, v, *ragged, 0.0, False, False, scale=scale)[:2]
+
+    def finish(returned: Any) -> tuple[Tensor, Tensor]:
+        output, lse = returned[0].view(queries.shape), returned[1].reshape(kv_heads, batch, group)
+        return output.transpose(1, 2).reshape(q.shape), lse.transpose(0, 1).reshape(batch, heads) / math.log(2)
+
+    return Prepared(call, gather, finish)
+
+
+# Folding the heads gains FlashAttention-2 up to 5%, and costs cuDNN up to eightfold.
+_DENSE_PEERS = (
+    Contender("cuDNN", functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION, False)),
+    Contender("FlashAttention-2", functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION, True)),
+)
+_PAGED_PEERS = (
+    Contender("cuDNN, gathered", functools.partial(_padded, True)),
+    Contender("FlashAttention-2, gathered", _packed),
+)
+
+CASES = {
+    "gqa_decode": Case(_build, reference.contiguous, _ours, _DENSE_PEERS),
+    "gqa_decode_int8": Case(_build_int8, reference.contiguous, _ours, (Contender("floorline bf16", _on_16_bits),)),
+    "gqa_paged_decode": Case(_build_paged, reference.paged, _ours, _PAGED_PEERS),
+}

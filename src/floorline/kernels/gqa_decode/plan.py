@@ -1,0 +1,109 @@
+"""Choosing a kernel, a step and a number of splits.
+
+Decode attention reads each key and value once, so a plan's job is to keep enough loads in flight on every SM. A
+program takes one KV head of one sequence, and the keys are split among several programs until the GPU is full.
+"""
+
+from dataclasses import dataclass, replace
+
+from floorline.hardware.device import Device
+from floorline.kernels.planning import ceil_div, next_power_of_2
+
+MAX_HEAD_SIZE = 256
+MAX_TOKENS = 8
+MAX_SPLITS = 128
+SCALE_BLOCK = 64  # scales may change at multiples of this many tokens, so no step over an INT8 cache is longer
+
+# Measured on an H100.
+SHARE_BYTES_PER_US = 24_000  # of each SM, when all stream
+SM_BYTES_PER_US = 72_000  # of one SM alone
+SM_INT8_BYTES_PER_US = 36_000  # unpacking is then the limit
+MERGE_US = 1.7
+
+
+@dataclass(frozen=True)
+class Problem:
+    length: int  # sequences
+    context: int  # the keys that a sequence is expected to see, rounded up to a power of two
+    kv_heads: int
+    rows: int  # query heads per KV head, times query tokens
+    head_size: int
+    paged: bool
+    int8: bool
+    aligned: bool  # the addresses and strides of the caches and their scales are divisible by 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    implementation: str
+    keys: int  # in a step: of a program, or in the hopper kernel of each warp
+    warps: int
+    stages: int
+    programs: int  # keys are split until there are about this many
+
+
+def padded_size(problem: Problem) -> int:
+    return max(16, next_power_of_2(problem.head_size))
+
+
+def tile_rows(problem: Problem) -> int:
+    return 8 if problem.rows <= 8 or problem.head_size > 128 else 16
+
+
+def unsplit_programs(problem: Problem) -> int:
+    return problem.length * problem.kv_heads * ceil_div(problem.rows, tile_rows(problem))
+
+
+def split_count(problem: Problem, plan: Plan) -> int:
+    step = plan.keys * (plan.warps if plan.implementation == "hopper" else 1)
+    return max(1, min(plan.programs // max(1, unsplit_programs(problem)), problem.context // step, MAX_SPLITS))
+
+
+def portable(problem: Problem, device: Device) -> Plan:
+    if not device.is_gpu:
+        return Plan("triton", SCALE_BLOCK if problem.int8 else 1024, 1, 1, 1)
+    return Plan("triton", 32 if problem.head_size > 128 else 64, 4, 2, 4 * device.multiprocessors)
+
+
+def _splitting_pays(problem: Problem, device: Device) -> bool:
+    """One SM streams three times its share of the bandwidth, so a third of the SMs is as good as all."""
+    each = 2 * problem.context * problem.head_size * (1 if problem.int8 else 2)
+    alone_us = each / (SM_INT8_BYTES_PER_US if problem.int8 else SM_BYTES_PER_US)
+    together_us = each * unsplit_programs(problem) / (SHARE_BYTES_PER_US * device.multiprocessors)
+    return together_us + MERGE_US < alone_us
+
+
+def _hopper(problem: Problem, warps: int, stages: int, programs: int) -> Plan:
+    """Wider heads and more queries leave registers and shared memory for less."""
+    keys = 32 if problem.int8 and problem.head_size * tile_rows(problem) <= 1024 else 16
+    return Plan("hopper", keys, min(warps, 4) if problem.head_size > 128 else warps, stages, programs)
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    if not (device.sm == (9, 0) and problem.aligned and problem.head_size in (64, 128, 256)):
+        return portable(problem, device)
+    waves = unsplit_programs(problem) / device.multiprocessors
+    if _splitting_pays(problem, device):
+        return _hopper(problem, 4, 2, device.multiprocessors)
+    if waves > 1:
+        return _hopper(problem, 2 if waves > 3 and not problem.paged else 4, 2 if waves > 3 else 3, 1)
+    if problem.context > 64 and (waves < 0.75 or problem.paged):  # an SM has more than its share to stream
+        return _hopper(problem, 8, 2, 1)
+    return _hopper(problem, 4, 3 if problem.int8 else 2, 1)
+
+
+def candidates(problem: Problem, device: Device) -> list[Plan]:
+    if (first := default(problem, device)).implementation == "triton":
+        return [replace(first, programs=waves * device.multiprocessors) for waves in (4, 2, 8)]
+    others = [(4, 2, device.multiprocessors), (4, 3, device.multiprocessors), (8, 2, 1), (2, 2, first.programs)]
+    return list(dict.fromkeys([first, *(_hopper(problem, *each) for each in others)]))
+
+
+def workspace_bytes(problem: Problem, plan: Plan) -> int:
+    """For each split of each query, its fp32 result and log-sum-exp."""
+    splits = split_count(problem, plan)
+    return 4 * problem.length * problem.kv_heads * problem.rows * splits * (problem.head_size + 1) if splits > 1 else 0
+
+
+def longest_with_workspace(problem: Problem, device: Device) -> int:
+    return 8 * device.multiprocessors

@@ -1,0 +1,83 @@
+"""The definition, in fp32, one sequence at a time."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def _pages(
+    sequence: int, page_table: Tensor | None, kv_indptr: Tensor | None, kv_indices: Tensor | None, like: Tensor
+) -> Tensor:
+    if kv_indptr is not None and kv_indices is not None:
+        start, end = kv_indptr[sequence : sequence + 2].clamp(min=0).tolist()
+        return kv_indices[start:end].long()
+    return like.new_tensor([sequence], dtype=torch.int64) if page_table is None else page_table[sequence].long()
+
+
+def _read(cache: Tensor, scale: Tensor | None, page: Tensor, place: Tensor) -> Tensor:
+    values = cache[page, place].float()
+    if scale is None:
+        return values
+    return values * (scale if scale.ndim == 2 else scale[page, place // (cache.shape[1] // scale.shape[1])]).float()
+
+
+def attend(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    *,
+    seq_lens: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    page_table: Tensor | None = None,
+    kv_indptr: Tensor | None = None,
+    kv_indices: Tensor | None = None,
+    sink: Tensor | None = None,
+    sm_scale: float | None = None,
+    window: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp in base e."""
+    pages, page_size, kv_heads, size = k_cache.shape
+    queries = (q[:, None] if q.ndim == 3 else q).float().unflatten(2, (kv_heads, -1))
+    tokens, group = queries.shape[1], queries.shape[3]
+    output, lse = torch.empty_like(queries), queries.new_empty(queries.shape[:-1])
+    sinks = q.new_full((kv_heads * group,), -math.inf) if sink is None else sink
+    sinks = sinks.float().reshape(kv_heads, group, 1).expand(tokens, -1, -1, -1)
+    for b in range(len(q)):
+        numbers = _pages(b, page_table, kv_indptr, kv_indices, q)
+        length = len(numbers) * page_size
+        length = length if seq_lens is None else min(max(int(seq_lens[b]), 0), length)
+        position = torch.arange(length, device=q.device)
+        age = torch.arange(length - tokens, length, device=q.device)[:, None] - position
+        page = numbers[position // max(page_size, 1)]
+        visible = (age >= 0) & (age < (window or length)) & (page >= 0) & (page < pages)
+        used = visible.any(0)
+        where = (page[used], position[used] % max(page_size, 1))
+        scores = torch.einsum("thgd,nhd->thgn", queries[b], _read(k_cache, k_scale, *where))
+        scores *= size**-0.5 if sm_scale is None else sm_scale
+        scores.masked_fill_(~visible[:, None, None, used], -math.inf)
+        lse[b] = torch.cat([scores, sinks], -1).logsumexp(-1)
+        weights = (scores - lse[b].nan_to_num(math.nan, math.inf, 0.0)[..., None]).exp()
+        output[b] = torch.einsum("thgn,nhd->thgd", weights, _read(v_cache, v_scale, *where))
+    return output.reshape(q.shape), lse.reshape(q.shape[:-1])
+
+
+def contiguous(
+    *,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    sm_scale: float | None = None,
+) -> Tensor:
+    return attend(q, k_cache, v_cache, k_scale=k_scale, v_scale=v_scale, sm_scale=sm_scale)[0]
+
+
+def paged(
+    *, q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_indptr: Tensor, kv_indices: Tensor, sm_scale: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """With the log-sum-exp in base 2."""
+    output, lse = attend(q, k_cache, v_cache, kv_indptr=kv_indptr, kv_indices=kv_indices, sm_scale=sm_scale)
+    return output, lse / math.log(2)

@@ -1,0 +1,233 @@
+import functools
+import math
+import random
+
+import pytest
+import torch
+from support.kernels import BUILTINS, DEVICE, faults, generator, inputs_of, kernel
+
+from floorline import ops
+from floorline.hardware.device import H100
+from floorline.kernels.case import case_of
+from floorline.kernels.gqa_decode import plan as planner
+from floorline.kernels.gqa_decode.plan import Plan
+from floorline.kernels.runtime.scope import observe
+
+DENSE, INT8, PAGED = "gqa_decode_h32_kv8_d128", "gqa_decode_int8_h32_kv8_d128", "gqa_paged_decode_h32_kv8_d128_ps1"
+SPLIT, WHOLE = Plan("triton", 64, 4, 2, programs=64), Plan("triton", 64, 4, 2, programs=1)
+
+
+def normal(*shape, dtype=torch.bfloat16, seed=0):
+    return torch.randn(shape, generator=generator(seed), device=DEVICE).to(dtype)
+
+
+def whole(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def by_hand(q, keys, values, window=None, sink=None, sm_scale=None):
+    """One sequence in fp64, a query at a time: q [T, Hq, D], and its keys and values [N, Hkv, D]."""
+    q, keys, values = (t.double().cpu() for t in (q, keys, values))
+    output, lse = torch.zeros_like(q), torch.full(q.shape[:2], -math.inf, dtype=torch.float64)
+    for token in range(len(q)):
+        end = max(len(keys) - len(q) + token + 1, 0)
+        seen = slice(max(end - (window or end), 0), end)
+        for head in range(q.shape[1]):
+            own = head // (q.shape[1] // keys.shape[1])
+            scores = keys[seen, own] @ q[token, head] * (q.shape[2] ** -0.5 if sm_scale is None else sm_scale)
+            total = scores.exp().sum() + (0 if sink is None else sink[head].double().exp().item())
+            if total:
+                output[token, head], lse[token, head] = scores.exp() @ values[seen, own] / total, total.log()
+    return output, lse
+
+
+def scenario(seed):
+    """A random way of calling the op, with NaN in every slot that must not be read, and what it should give."""
+    rng = random.Random(seed)
+    layout, int8 = ("contiguous", "table", "packed")[seed % 3], seed % 2 == 1
+    dtype, index = rng.choice([torch.bfloat16, torch.float16]), rng.choice([torch.int32, torch.int64])
+    tokens, group, kv_heads = rng.choice([1, 1, 3, 8]), rng.choice([1, 3, 4]), rng.choice([1, 2])
+    size, per_block = rng.choice([64, 128, 128, 256, 40]), rng.random() < 0.7
+    lengths = [rng.choice([0, 1, 2, 63, 64, 65]), rng.randint(100, 380), rng.randint(1, 380)]
+    page_size = 384 if layout == "contiguous" else rng.choice([64, 128] if int8 and per_block else [1, 5, 16])
+    each = -(-384 // page_size)
+    order = list(range(3 * each))
+    if layout != "contiguous":
+        rng.shuffle(order)
+    table = whole(order, torch.int64).view(3, each)
+    arguments = {
+        "q": normal(3, tokens, kv_heads * group, size, dtype=dtype, seed=seed),
+        "seq_lens": whole(lengths, index),
+        "window": rng.choice([None, None, 1, 70, 200]),
+        "sink": rng.choice([None, normal(kv_heads * group, dtype=torch.float32) + 2]),
+        "sm_scale": rng.choice([None, 0.07, -0.1]),
+    }
+    if layout == "table":
+        arguments["page_table"] = table.to(index)
+    if layout == "packed":
+        counts = [-(-length // page_size) for length in lengths]
+        arguments["kv_indptr"] = whole([0, *counts], index).cumsum(0).to(index)
+        arguments["kv_indices"] = torch.cat([row[:n] for row, n in zip(table, counts, strict=True)]).to(index)
+    live = torch.zeros(3 * each, page_size, dtype=torch.bool, device=DEVICE)
+    live[table] = (torch.arange(each * page_size, device=DEVICE) < whole(lengths)[:, None]).view(3, each, page_size)
+    real, scale_dtype = [], rng.choice([torch.bfloat16, torch.float16, torch.float32])
+    for i, side in enumerate("kv"):
+        stored = values = normal(3 * each, page_size, kv_heads, size, dtype=dtype, seed=seed + i + 100)
+        if int8:
+            stored = (48 * values.float()).round().clamp(-128, 127).to(torch.int8)
+            shape = (3 * each, page_size // 64, kv_heads, size) if per_block else (kv_heads, size)
+            scale = (normal(*shape, seed=i).sigmoid() / 24).to(scale_dtype)
+            values = stored * (scale.repeat_interleave(64, 1) if per_block else scale).double()
+            if per_block:
+                scale[~live[:, ::64]] = math.nan
+            arguments[f"{side}_scale"] = scale
+        else:
+            stored[~live] = math.nan
+        arguments[f"{side}_cache"] = stored
+        real.append(values[table].flatten(1, 2))
+    options = {name: arguments[name] for name in ("window", "sink", "sm_scale")}
+    rows = [by_hand(arguments["q"][b], real[0][b, :n], real[1][b, :n], **options) for b, n in enumerate(lengths)]
+    return arguments, tuple(map(torch.stack, zip(*rows, strict=True)))
+
+
+def plans_for(arguments):
+    """On a GPU, its own choice with and without splits. The portable kernel always."""
+    if DEVICE.type != "cuda":
+        return [SPLIT, WHOLE]
+    chosen = observe(functools.partial(ops.gqa_decode, **arguments), dry=True)[0].plan
+    return [SPLIT, chosen, Plan(chosen.implementation, chosen.keys, chosen.warps, chosen.stages, programs=1)]
+
+
+@pytest.mark.parametrize("seed", range(24 if DEVICE.type == "cuda" else 12))
+def test_every_way_of_calling_matches_a_query_at_a_time(seed):
+    arguments, (output, lse) = scenario(seed)
+    for scope in (ops.use("reference"), *map(kernel, plans_for(arguments))):
+        with scope:
+            got = ops.gqa_decode(**arguments, return_lse=True)
+        assert not faults(PAGED, got[0], output)
+        # An INT8 cache's query is rounded again, with the scales in it.
+        torch.testing.assert_close(got[1].double().cpu(), lse, rtol=0, atol=1e-2 if seed % 2 else 1e-4)
+
+
+@pytest.mark.parametrize("definition", [DENSE, INT8, PAGED])
+def test_the_definitions_are_served(definition):
+    axes = {"batch_size": 2, "num_qo_heads": 8, "num_kv_heads": 2, "kv_len": 192, "num_blocks": 3}
+    inputs = inputs_of(definition, **axes, num_pages=300, len_indptr=3, num_kv_indices=222)
+    case = case_of(BUILTINS[definition].signature)
+    with kernel():
+        assert not faults(definition, case.ours(inputs)(), case.reference(**inputs))
+
+
+def test_the_check_rejects_a_dropped_key_and_a_natural_log():
+    inputs = inputs_of(PAGED, batch_size=1, num_pages=4096, len_indptr=2, num_kv_indices=4096)
+    output, lse = case_of(BUILTINS[PAGED].signature).reference(**inputs)
+    assert faults(PAGED, ops.gqa_decode(**inputs, seq_lens=whole([4095])), output)
+    assert faults(PAGED, ops.gqa_decode(**inputs, return_lse=True), (output, lse))
+
+
+def test_only_the_pages_in_use_count_towards_the_floor():
+    builtin = BUILTINS[PAGED]
+    axes = {**builtin.constants, "batch_size": 1, "num_pages": 9316, "len_indptr": 2, "num_kv_indices": 73}
+    assert builtin.signature.work(axes, builtin.dtypes).read_bytes == 73 * 4096 + 32 * 256 + 4 * (73 + 2)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("plan", [None, SPLIT])
+def test_wild_indices_hide_keys_and_read_nothing(plan, int8):
+    q, k, v = normal(3, 4, 64), normal(6, 16, 2, 64, seed=1), normal(6, 16, 2, 64, seed=2)
+    scales = {"k_scale": torch.full((2, 64), 1 / 32, device=DEVICE)} if int8 else {}
+    stored = [(32 * t).clamp(-128, 127).to(torch.int8) if int8 else t for t in (k, v)]
+    k, v = (t / 32 if int8 else t for t in stored)
+    scales |= {"v_scale": scales["k_scale"]} if int8 else {}
+    table = whole([[-1, 2, 6, 4], [2**32 + 1, -(2**32), 2**31, -7], [0, 1, 3, 5]], torch.int64)
+    with kernel(plan):
+        paged = ops.gqa_decode(q, *stored, whole([2**40, 64, -3], torch.int64), page_table=table, **scales)
+        packed = ops.gqa_decode(
+            q, *stored, kv_indptr=whole([-5, 4, 2, 2**30]), kv_indices=whole([-1, 2, 6, 4]), **scales
+        )
+    first, last = (by_hand(q[b, None], k[n].flatten(0, 1), v[n].flatten(0, 1))[0] for b, n in ((0, [2, 4]), (2, [4])))
+    assert not faults(DENSE, paged, torch.cat([first, 0 * first, 0 * first]))
+    assert not faults(DENSE, packed, torch.cat([first, 0 * first, last]))
+
+
+def test_every_code_is_unpacked_exactly():
+    codes = torch.arange(-128, 128, device=DEVICE).to(torch.int8).view(1, 1, 2, 128)
+    ones = torch.ones(2, 128, device=DEVICE)
+    with kernel():
+        got = ops.gqa_decode(normal(1, 2, 128), 0 * codes, codes, k_scale=ones, v_scale=ones)
+    assert torch.equal(got.flatten(), codes.flatten().bfloat16())
+
+
+def test_scores_far_apart_do_not_overflow():
+    k, v = normal(1, 300, 1, 64, seed=1), normal(1, 300, 1, 64, seed=2)
+    for plan in (None, SPLIT):
+        with kernel(plan):
+            assert torch.equal(ops.gqa_decode(100 * k[:, [3, 290], 0], k, v, sm_scale=50.0), v[:, [3, 290], 0])
+
+
+def test_a_number_of_splits_that_is_no_power_of_two():
+    q, k, v = normal(1, 2, 64), normal(1, 4000, 1, 64, seed=1), normal(1, 4000, 1, 64, seed=2)
+    with kernel(Plan("triton", 64, 4, 2, programs=37)):
+        assert not faults(DENSE, ops.gqa_decode(q, k, v), by_hand(q, k[0], v[0])[0])
+
+
+def test_a_cache_stored_head_by_head_is_read_in_place():
+    q, k, v = normal(2, 4, 64), normal(2, 2, 90, 64, seed=1), normal(2, 2, 90, 64, seed=2)
+    wanted = torch.nn.functional.scaled_dot_product_attention(
+        *(t.float() for t in (q[:, :, None], k, v)), enable_gqa=True
+    )
+    with kernel():
+        assert not faults(DENSE, ops.gqa_decode(q, k.transpose(1, 2), v.transpose(1, 2)), wanted[:, :, 0])
+
+
+def test_an_empty_cache_gives_zeros():
+    for scope in (kernel(), ops.use("reference")):
+        with scope:
+            output, lse = ops.gqa_decode(normal(2, 4, 64), *[normal(2, 0, 2, 64)] * 2, return_lse=True)
+        assert not output.any() and (lse == -math.inf).all()
+
+
+@pytest.mark.gpu
+def test_pages_past_4_gib():
+    cache = torch.empty(2**14 + 8, 128, 8, 128, dtype=torch.bfloat16, device=DEVICE)
+    cache[-2:], q = normal(2, 128, 8, 128), normal(1, 8, 128, seed=1)
+    wanted = by_hand(q, *[cache[-2:].flatten(0, 1)] * 2)[0]
+    for plan in (None, SPLIT):
+        with kernel(plan):
+            got = ops.gqa_decode(q, cache, cache, page_table=whole([[len(cache) - 2, len(cache) - 1]]))
+        assert not faults(DENSE, got, wanted)
+
+
+def test_splits_fill_the_gpu_and_no_more():
+    def splits(batch, context):
+        problem = planner.Problem(batch, context, 8, 4, 128, paged=False, int8=False, aligned=True)
+        return planner.split_count(problem, planner.default(problem, H100))
+
+    assert splits(256, 4096) == splits(1, 64) == 1
+    assert 8 * splits(1, 2**17) >= 0.9 * H100.multiprocessors
+
+
+CODES, SCALE = torch.zeros(2, 96, 2, 64, dtype=torch.int8), torch.ones(2, 64)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": torch.zeros(2, 9, 4, 64).bfloat16()}, "q: .*1 to 8 query tokens"),
+        ({"q": torch.zeros(2, 4, 512).bfloat16()}, "q: the head size must be 1 to 256"),
+        ({"q": torch.zeros(2, 3, 64).bfloat16()}, "k_cache: q's 3 heads must be a multiple of its 2"),
+        ({"k_scale": SCALE}, "k_scale: only an int8 cache"),
+        ({"k_cache": CODES, "v_cache": CODES}, "k_cache: dtype int8 needs k_scale and v_scale"),
+        ({"k_cache": CODES, "k_scale": SCALE, "v_scale": SCALE}, "v_cache: dtype must be int8"),
+        ({"k_cache": CODES, "k_scale": torch.ones(2, 3, 2, 64), "v_scale": torch.ones(2, 3, 2, 64)}, "multiple of 64"),
+        ({"kv_indptr": torch.zeros(3).int()}, "kv_indptr: kv_indptr and kv_indices go together"),
+        ({"kv_indices": torch.zeros(3).int(), "page_table": torch.zeros(2, 1).int()}, "page_table: give either"),
+        ({"page_table": torch.zeros(1, 2**25).int().expand(2, -1)}, "k_cache: a sequence may span"),
+        ({"window": 0}, "window: must be"),
+        ({"sm_scale": math.nan}, "sm_scale: must be finite"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    arguments = {"q": torch.zeros(2, 4, 64).bfloat16(), "k_cache": CODES.bfloat16(), "v_cache": CODES.bfloat16()}
+    with pytest.raises((TypeError, ValueError), match=message):
+        ops.gqa_decode(**arguments | change)
