@@ -40,7 +40,7 @@ def faults(definition, actual, expected):
 
 def wild(tensor):
     """A value of this dtype that spoils any result."""
-    return float("nan") if tensor.is_floating_point() else min(2**30, torch.iinfo(tensor.dtype).max)
+    return float("nan") if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max
 
 
 def fenced(tensor, fill=None, gap=16):
