@@ -1,6 +1,8 @@
 """Reading JSON as editors, Windows and Git leave it, with errors that name the file and the line."""
 
 import codecs
+import contextlib
+import io
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +17,7 @@ MAX_LINES_FILE_BYTES = 2**30
 MAX_NESTING = 64
 
 _LFS_POINTER = b"version https://git-lfs"
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{},]', re.DOTALL)
 
 
@@ -76,24 +79,40 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
         raise InputError(f"{path}: this is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
 
 
-def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
-    """UTF-8, -16 or -32, with or without a byte-order mark; every line ending becomes a newline."""
+@contextlib.contextmanager
+def _opened(path: Path, limit: int) -> Iterator[io.TextIOWrapper]:
+    """UTF-8, -16 or -32, with or without a byte-order mark; every line ending becomes a newline.
+
+    Bytes that are not UTF-8 come through as surrogates, so that the line that holds them can be named.
+    """
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: not a regular file")
         if (size := path.stat().st_size) > limit:
             raise InputError(f"{path}: {size:,} bytes is over the limit of {limit // 2**20} MiB")
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            refuse_lfs_pointer(path, head := file.read(64))
+            file.seek(0)
+            encoding = json.detect_encoding(head)
+            with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+                yield text
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    refuse_lfs_pointer(path, data[:64])
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: not valid {encoding.upper()} text; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise InputError(f"{path}:1: not valid {encoding.upper()} text; save the file as UTF-8") from None
+
+
+def _require_text(path: Path, text: str, first_line: int) -> None:
+    if not text.isascii() and (stray := _UNDECODED.search(text)):
+        line = first_line + text.count("\n", 0, stray.start())
+        raise InputError(f"{path}:{line}: not valid UTF-8 text; save the file as UTF-8")
+
+
+def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
+    with _opened(path, limit) as file:
+        text = file.read()
+    _require_text(path, text, 1)
+    return text
 
 
 def _too_deep(text: str) -> bool:
@@ -109,8 +128,7 @@ def _too_deep(text: str) -> bool:
 
 def parse(path: Path, text: str, first_line: int = 1) -> Document:
     where = f"{path}:{first_line}"
-    if len(text) > MAX_DOCUMENT_BYTES:
-        raise InputError(f"{where}: the line is over the limit of {MAX_DOCUMENT_BYTES // 2**20} MiB")
+    _require_text(path, text, first_line)
     if _too_deep(text):
         raise InputError(f"{where}: nested more than {MAX_NESTING} deep")
     try:
@@ -136,8 +154,11 @@ def read_json(path: Path) -> Document:
     return parse(path, read_text(path))
 
 
-def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines of a JSON Lines file that are not blank. Files joined with `cat` have a byte-order mark inside."""
-    for number, line in enumerate(text.split("\n"), 1):
-        if line := line.strip().lstrip("\ufeff"):
-            yield number, line
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines of a JSON Lines file that are not blank, with their numbers, one in memory at a time."""
+    with _opened(path, MAX_LINES_FILE_BYTES) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_BYTES + 1), ""), 1):
+            if len(line) > MAX_DOCUMENT_BYTES:
+                raise InputError(f"{path}:{number}: the line is over the limit of {MAX_DOCUMENT_BYTES // 2**20} MiB")
+            if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` have a byte-order mark inside
+                yield number, line

@@ -58,7 +58,7 @@ def _is_torn(line: str) -> bool:
 
 
 def _read_file(path: Path, faults: Faults, warn: Callable[[str], None]) -> Iterable[Record]:
-    for number, line in jsonfile.numbered_lines(jsonfile.read_text(path, jsonfile.MAX_LINES_FILE_BYTES)):
+    for number, line in jsonfile.read_lines(path):
         try:
             document = jsonfile.parse(path, line, number)
         except InputError as error:

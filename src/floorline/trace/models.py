@@ -2,11 +2,11 @@
 
 import ast
 import math
-from collections.abc import Iterator
-from pathlib import PurePosixPath, PureWindowsPath
+import re
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, field_serializer
 
 from floorline.errors import did_you_mean
 from floorline.kernels.family import ITEM_BYTES
@@ -38,7 +38,7 @@ Status = Literal[
 
 def leaves_folder(path: str) -> bool:
     """Whether a relative path from a file could point outside its root, on any system."""
-    return any(form.anchor or ".." in form.parts for form in (PurePosixPath(path), PureWindowsPath(path)))
+    return path[:1] in "/\\" or path[1:2] == ":" or (".." in path and ".." in re.split(r"[/\\]", path))
 
 
 class Model(BaseModel):
@@ -145,10 +145,17 @@ class SnapshotInput(Model):
     tensor_key: Name
 
 
+Source = RandomInput | ScalarInput | SnapshotInput
+
+
 class Workload(Model):
     uuid: Name
     axes: dict[Name, Size]
-    inputs: dict[Name, Annotated[RandomInput | ScalarInput | SnapshotInput, Field(discriminator="type")]] = {}
+    inputs: Mapping[Name, Annotated[Source, Field(discriminator="type")]] = {}
+
+    @field_serializer("inputs")
+    def _as_dict(self, inputs: Mapping[str, Source]) -> dict[str, Source]:
+        return dict(inputs)  # the reader's mapping is a lazy one
 
     def shape(self, definition: Definition) -> tuple[int, ...]:
         """The runtime axes, in the definition's order."""
@@ -201,7 +208,7 @@ class Solution(Model):
     def faults(self) -> Iterator[Fault]:
         paths = [source.path for source in self.sources]
         for i, path in enumerate(paths):
-            if leaves_folder(path):
+            if leaves_folder(path) or "\0" in path:
                 yield ("sources", i, "path"), f"{path!r} must be relative and free of '..'"
             elif paths.index(path) < i:
                 yield ("sources", i, "path"), f"{path!r} is listed twice"

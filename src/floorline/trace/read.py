@@ -1,7 +1,8 @@
 """Reading a Trace folder. Every fault is listed in one pass, with its file, line and field."""
 
 import gc
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +12,17 @@ from pydantic import ValidationError
 from floorline import jsonfile
 from floorline.errors import InputError, did_you_mean
 from floorline.jsonfile import Document
-from floorline.trace.models import Definition, Fault, Model, SnapshotInput, Solution, Trace, Workload, leaves_folder
+from floorline.trace.models import (
+    Definition,
+    Fault,
+    Model,
+    SnapshotInput,
+    Solution,
+    Source,
+    Trace,
+    Workload,
+    leaves_folder,
+)
 
 MAX_FAULTS_SHOWN = 50
 MAX_FAULTS = 1000  # reading stops here
@@ -32,12 +43,13 @@ class TraceSet:
 class Faults:
     """Collects what is wrong, to raise as one error."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int | None = MAX_FAULTS) -> None:
         self.messages: list[str] = []
+        self._limit = limit
 
     def add(self, message: str) -> None:
         self.messages.append(message)
-        if len(self.messages) >= MAX_FAULTS:
+        if len(self.messages) == self._limit:
             self.raise_any()
 
     def add_all(self, document: Document, faults: Iterable[Fault], *prefix: str) -> bool:
@@ -106,21 +118,6 @@ def validate(kind: type[M], document: Document, faults: Faults) -> M | None:
     return None if faults.add_all(document, model.faults()) else model
 
 
-def line_documents(path: Path, faults: Faults) -> Iterator[Document]:
-    try:
-        text = jsonfile.read_text(path, jsonfile.MAX_LINES_FILE_BYTES)
-    except InputError as error:
-        faults.add(str(error))
-        return
-    for number, line in jsonfile.numbered_lines(text):
-        try:
-            document = jsonfile.parse(path, line, number)
-        except InputError as error:
-            faults.add(str(error))
-        else:
-            yield document
-
-
 def _read_named(kind: type[Any], folder: Path, faults: Faults) -> tuple[dict[str, Any], dict[str, Document]]:
     models: dict[str, Any] = {}
     documents: dict[str, Document] = {}
@@ -139,51 +136,117 @@ def _read_named(kind: type[Any], folder: Path, faults: Faults) -> tuple[dict[str
     return models, documents
 
 
-def _workload_faults(trace: Trace, definition: Definition, allow_outside: bool, sound: set[Any]) -> Iterator[Fault]:
-    """`sound` holds the axes already found right; large sets repeat a few shapes many times."""
-    for part in ("solution", "evaluation"):
-        if getattr(trace, part) is not None:
-            yield (part,), "must be null under workloads/; results belong under traces/"
+class _LazyInputs(Mapping[str, Source]):
+    """A checked line's inputs, parsed again when asked for: as objects they take four times the memory."""
+
+    __slots__ = ("_content",)
+
+    def __init__(self, line: str) -> None:
+        self._content: str | Mapping[str, Source] = line
+
+    def _parsed(self) -> Mapping[str, Source]:
+        if isinstance(self._content, str):
+            self._content = Workload.model_validate(json.loads(self._content)["workload"]).inputs
+        return self._content
+
+    def __getitem__(self, name: str) -> Source:
+        return self._parsed()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parsed())
+
+    def __len__(self) -> int:
+        return len(self._parsed())
+
+
+def _quickly(line: str) -> Trace | None:
+    """The line as pydantic's own parser reads it, or None if the slower one that can name a fault has to."""
+    try:
+        trace = Trace.model_validate_json(line)
+    except ValueError:
+        return None
     workload = trace.workload
-    faults = list(workload.input_faults(definition))
-    if (key := (definition.name, *workload.axes.items())) not in sound:
-        faults += workload.axis_faults(definition)
-        if not faults:
-            sound.add(key)
-    if not allow_outside:
-        faults += [
-            (("inputs", name, "path"), f"{source.path!r} leaves the set's folder; --allow-outside-paths permits that")
-            for name, source in workload.inputs.items()
-            if isinstance(source, SnapshotInput) and leaves_folder(source.path)
-        ]
-    yield from ((("workload", *path), message) for path, message in faults)
+    keys = len(workload.axes) + len(workload.inputs)
+    keys += sum([len(each.__pydantic_fields_set__) for each in (trace, workload, *workload.inputs.values())])
+    # That parser keeps the last of two equal keys. With a colon for each key and no list, none was lost or nested.
+    return trace if keys == line.count(":") and "[" not in line and trace.evaluation is None else None
 
 
-def _read_workloads(into: TraceSet, folder: Path, faults: Faults, allow_outside: bool, whole: bool) -> None:
-    """`whole` says that every definition was read; if one was not, its workloads are no further news."""
-    first: dict[tuple[str, str], Workload] = {}
-    sound: set[Any] = set()
-    for path in files(folder, ".jsonl"):
-        for document in line_documents(path, faults):
-            if (trace := validate(Trace, document, faults)) is None:
+class _WorkloadReader:
+    def __init__(self, into: TraceSet, faults: Faults, allow_outside: bool, whole: bool) -> None:
+        """`whole` says that every definition was read; if one was not, its workloads are no further news."""
+        self._into, self._faults, self._allow_outside, self._whole = into, faults, allow_outside, whole
+        self._by_id: dict[str, dict[str, Workload]] = {name: {} for name in into.definitions}
+        self._sound: set[Any] = set()  # axes and kinds of input found right; large sets repeat a few many times
+
+    def read(self, path: Path) -> None:
+        for number, line in self._lines(path):
+            trace = _quickly(line) or self._carefully(path, number, line)
+            if trace is None or not (self._whole or trace.definition in self._by_id):
                 continue
-            name, workload = trace.definition, trace.workload
-            if name not in into.definitions:
-                if whole:
-                    hint = did_you_mean(name, into.definitions)
-                    faults.add(document.problem(["definition"], f"no definition is named {name!r}{hint}"))
-                continue
-            if faults.add_all(document, _workload_faults(trace, into.definitions[name], allow_outside, sound)):
-                continue
-            if first.setdefault(key := (name, workload.uuid), workload) is workload:
-                into.workloads[name].append(workload)
-                into.origins[key] = (path, document.first_line)
-                continue
-            used = f"{workload.uuid!r} is already used at {':'.join(map(str, into.origins[key]))}"
-            if first[key] == workload:
-                into.warnings.append(document.problem(["workload", "uuid"], f"{used}; this copy is ignored"))
+            if faults := self._inconsistencies(trace):
+                self._faults.add_all(Document(path, number, line, None), faults)
             else:
-                faults.add(document.problem(["workload", "uuid"], f"{used}, for a different workload"))
+                self._keep(trace, path, number, line)
+
+    def _lines(self, path: Path) -> Iterator[tuple[int, str]]:
+        try:
+            yield from jsonfile.read_lines(path)
+        except InputError as error:
+            self._faults.add(str(error))
+
+    def _carefully(self, path: Path, number: int, line: str) -> Trace | None:
+        try:
+            document = jsonfile.parse(path, line, number)
+        except InputError as error:
+            self._faults.add(str(error))
+            return None
+        return validate(Trace, document, self._faults)
+
+    def _inconsistencies(self, trace: Trace) -> list[Fault]:
+        name, workload = trace.definition, trace.workload
+        if (definition := self._into.definitions.get(name)) is None:
+            return [(("definition",), f"no definition is named {name!r}{did_you_mean(name, self._by_id)}")]
+        faults, sources = list[Fault](), workload.inputs.values()
+        for key, check in (
+            ((name, *workload.inputs, *map(type, sources)), workload.input_faults),
+            ((*workload.axes.items(), name, None), workload.axis_faults),
+        ):
+            if key not in self._sound:
+                faults += check(definition)
+                if not faults:
+                    self._sound.add(key)
+        paths = {source.path for source in sources if type(source) is SnapshotInput}
+        if not self._allow_outside and any(map(leaves_folder, paths)):
+            faults += [
+                (
+                    ("inputs", each, "path"),
+                    f"{source.path!r} leaves the set's folder; --allow-outside-paths permits that",
+                )
+                for each, source in workload.inputs.items()
+                if isinstance(source, SnapshotInput) and leaves_folder(source.path)
+            ]
+        faults = [(("workload", *path), message) for path, message in faults]
+        for part in ("solution", "evaluation"):
+            if getattr(trace, part) is not None:
+                faults.append(((part,), "must be null under workloads/; results belong under traces/"))
+        return faults
+
+    def _keep(self, trace: Trace, path: Path, number: int, line: str) -> None:
+        into, name, workload = self._into, trace.definition, trace.workload
+        first = self._by_id[name].setdefault(workload.uuid, workload)
+        if first is workload:
+            if workload.inputs:
+                vars(workload)["inputs"] = _LazyInputs(line)
+            into.workloads[name].append(workload)
+            into.origins[name, workload.uuid] = (path, number)
+            return
+        file, line_number = into.origins[name, workload.uuid]
+        used = f"{path}:{number}: workload.uuid: {workload.uuid!r} is already used at {file}:{line_number}"
+        if first == workload:
+            into.warnings.append(f"{used}; this copy is ignored")
+        else:
+            self._faults.add(f"{used}, for a different workload")
 
 
 def read_set(root: Path, *, skip_bad_lines: bool = False, allow_outside_paths: bool = False) -> TraceSet:
@@ -203,11 +266,13 @@ def read_set(root: Path, *, skip_bad_lines: bool = False, allow_outside_paths: b
             faults.add(documents[name].problem(["definition"], f"no definition is named {solution.definition!r}"))
 
     found = TraceSet(root, definitions, {name: [] for name in definitions}, solutions)
-    line_faults = Faults() if skip_bad_lines else faults
+    line_faults = Faults(limit=None) if skip_bad_lines else faults
     collecting = gc.isenabled()
     gc.disable()  # nothing here is garbage, and looking for it would take half the time on a large set
     try:
-        _read_workloads(found, root / "workloads", line_faults, allow_outside_paths, whole)
+        reader = _WorkloadReader(found, line_faults, allow_outside_paths, whole)
+        for path in files(root / "workloads", ".jsonl"):
+            reader.read(path)
     finally:
         if collecting:
             gc.enable()
