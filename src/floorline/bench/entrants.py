@@ -1,12 +1,10 @@
-"""Who runs on a job: our kernel, its variants, the peers and a user's function. Runs in the worker."""
+"""Who runs on a job: our kernel, its variants and the peers. Runs in the referee."""
 
 import contextlib
 import functools
 import importlib.metadata
 import importlib.util
-import inspect
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,8 +12,7 @@ from typing import Any
 import torch
 
 from floorline.bench import inputs
-from floorline.bench.job import OURS, Job, UserFunction
-from floorline.errors import InputError, did_you_mean
+from floorline.bench.job import OURS, Job
 from floorline.kernels.case import Contender, Prepared, case_of
 from floorline.kernels.planning import describe
 from floorline.kernels.runtime.scope import scoped
@@ -44,38 +41,6 @@ def package_version(module: str) -> str | None:
     return str(getattr(sys.modules.get(module), "__version__", "unknown version"))
 
 
-@functools.cache
-def load_function(solution: UserFunction) -> Callable[..., Any]:
-    spec = importlib.util.spec_from_file_location("floorline_solution", solution.path)
-    if spec is None or spec.loader is None:
-        raise InputError(f"{solution.path}: --solution needs a .py file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(solution.path.resolve().parent))  # so that it can import its neighbours
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
-        line = lines[-1] if lines else getattr(error, "lineno", 1)
-        raise InputError(f"{solution.path}:{line}: cannot be imported: {type(error).__name__}: {error}") from None
-    if not callable(function := getattr(module, solution.function, None)):
-        hint = did_you_mean(solution.function, vars(module))
-        raise InputError(f"{solution.path}: defines no function {solution.function!r}{hint}")
-    return function
-
-
-def unfit_definitions(solution: UserFunction, inputs_of: dict[str, list[str]]) -> dict[str, str]:
-    """Those with a number of inputs that the function does not take. If it fits none, it is left to fail on all."""
-    function, unfit = load_function(solution), {}
-    for name, arguments in inputs_of.items():
-        try:
-            inspect.signature(function).bind(*arguments)
-        except TypeError:
-            unfit[name] = f"{solution.name} does not take these {len(arguments)} inputs: {', '.join(arguments)}"
-        except ValueError:
-            pass  # a compiled extension, with no signature to ask
-    return unfit if len(unfit) < len(inputs_of) else {}
-
-
 def _pinned(prepared: Prepared, **scope: Any) -> Prepared:
     def call() -> Any:
         with scoped(**scope):
@@ -100,7 +65,8 @@ def _of_family(job: Job, on_gpu: bool) -> list[Entrant]:
     ours = Contender(OURS, lambda given: Prepared(case.ours(given)))
     if job.plans:
         return [entrant(replace(ours, name=describe(plan)), "ours", None, plan) for plan in job.plans]
-    found = [entrant(ours, "ours", job.ours_skipped)]
+    # Beside a solution ours is only a yardstick, and the interpreter gives no time.
+    found = [entrant(ours, "ours", job.ours_skipped)] if on_gpu or not job.solution else []
     found += [entrant(variant, "variant", None) for variant in case.variants if on_gpu and not job.ours_skipped]
     for peer in (peer for peer in case.peers if on_gpu or peer.on_cpu):
         absent = peer.package and package_version(peer.package) is None
@@ -117,10 +83,4 @@ def entrants(job: Job, device: torch.device) -> list[Entrant]:
             return Prepared(functools.partial(reference, given))
 
         found.append(Entrant("plain PyTorch reference", "peer", prepare_reference, names, unrounded=True))
-    if solution := job.solution:
-
-        def prepare(given: dict[str, Any]) -> Prepared:
-            return Prepared(functools.partial(load_function(solution), *map(given.get, job.definition.inputs)))
-
-        found.append(Entrant(solution.name, "solution", prepare, list(job.definition.outputs)))
     return [each for each in found if each.name not in job.excluded and (job.timed or each.role != "peer")]

@@ -73,8 +73,6 @@ def make_inputs(job: Job, workload: Workload, device: torch.device, attempt: int
             inputs[name] = value.item() if tensor.shape is None else value.to(generator.device, copy=True)
         elif name in shapes:
             inputs[name] = random_tensor(shapes[name], tensor.dtype, generator)
-            if (definition.op_type, name) == ("sampling", "probs"):
-                inputs[name] = inputs[name].softmax(-1)
     for text in definition.constraints or ():
         if constraints.holds(text, sizes | inputs) is False:
             raise Unusable(f"the inputs break the constraint {text!r}; index tensors need snapshots")
@@ -124,7 +122,10 @@ def copied(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def draw(job: Job, workload: Workload, device: torch.device, attempt: int = 0) -> Draw:
-    inputs = make_inputs(job, workload, device, attempt)
+    return answer(job, workload, make_inputs(job, workload, device, attempt), device)
+
+
+def answer(job: Job, workload: Workload, inputs: dict[str, Any], device: torch.device) -> Draw:
     torch.set_float32_matmul_precision("highest")  # a contender may have changed it
     reference, names = reference_of(job)
     outputs = named_outputs(reference(copied(inputs)), names)
@@ -135,6 +136,8 @@ def draw(job: Job, workload: Workload, device: torch.device, attempt: int = 0) -
     for name, value in expected.items():
         if tuple(value.shape) != (declared := shapes.get(name, ())):
             raise BrokenReference(f"the reference's {name} has shape {list(value.shape)}, not {list(declared)}")
+        if value.is_floating_point() and value.itemsize > 1 and value.isnan().any():
+            raise BrokenReference(f"the reference's {name} holds NaN, so it cannot judge these inputs")
     return Draw(inputs, expected)
 
 

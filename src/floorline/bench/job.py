@@ -1,4 +1,4 @@
-"""What the parent and the worker say to each other."""
+"""What the parent and the workers say to each other."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,9 +9,10 @@ from floorline.bench.serving import Service
 from floorline.hardware.device import Device
 from floorline.hardware.floor import Ceilings
 from floorline.results.record import Role
-from floorline.trace.models import Definition, Status, Workload
+from floorline.trace.models import Definition, Solution, Status, Workload
 
 OURS = "floorline"
+HARNESS_S = 300  # for steps that are no kernel's time, such as importing torch from a cold disk
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class UserFunction:
         return f"{self.path.name}:{self.function}"
 
 
+AnySolution = UserFunction | Solution
+
+
 @dataclass(frozen=True)
 class Machine:
     """Where the worker runs."""
@@ -32,6 +36,8 @@ class Machine:
     device: Device
     memory_bytes: int
     libs: dict[str, str]
+    gpus: int = 0  # that the worker can see
+    unit: str | None = None  # which GPU this is
 
 
 @dataclass(frozen=True)
@@ -43,13 +49,24 @@ class Job:
     root: Path | None  # None for the built-in set, whose inputs all come from the family's builder
     service: Service | None
     stand_ins: Mapping[str, tuple[str, ...]]  # uuid -> inputs whose snapshots are absent
-    solution: UserFunction | None
+    solution: AnySolution | None
     ours_skipped: str | None  # why our kernel does not run
     timed: bool
     mode: str | None  # None: cold, or sustained for long kernels
     plans: tuple[Any, ...] = ()  # for `tune`: our kernel under each of these, and nobody else
     eager: bool = False  # some contender cannot be captured in a graph
     excluded: frozenset[str] = frozenset()  # contenders that hung or crashed on this shape
+    one_by_one: bool = False  # a crash came while all were timed together; time each alone first, to find whose it is
+
+    @property
+    def subject(self) -> tuple[str, Role]:
+        """Who is scored."""
+        return (self.solution.name, "solution") if self.solution else (OURS, "ours")
+
+    @property
+    def guest(self) -> AnySolution | None:
+        """The solution, if it is still to run."""
+        return self.solution if self.solution and self.solution.name not in self.excluded else None
 
 
 @dataclass(frozen=True)
@@ -67,13 +84,19 @@ class Entry:
     name: str
     role: Role
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # by uuid
-    facts: dict[str, Any] = field(default_factory=dict)  # implementation, plan, workspace_bytes
+    facts: dict[str, Any] = field(default_factory=dict)  # fields of the record's details
     samples: list[float] = field(default_factory=list)
     kernels: tuple[str, ...] = ()
 
     @property
-    def passed(self) -> bool:
-        return all(verdict.status == "PASSED" for verdict in self.verdicts.values())
+    def standing(self) -> bool:
+        """Whether it passed some workloads and failed none."""
+        return {verdict.status for verdict in self.verdicts.values()} - {None} == {"PASSED"}
+
+    def fail(self, verdict: Verdict) -> None:
+        """On every workload that was not skipped."""
+        self.verdicts = {uuid: verdict if old.status else old for uuid, old in self.verdicts.items()}
+        self.samples = []
 
 
 @dataclass
@@ -87,9 +110,13 @@ class Outcome:
     copy_us: float | None = None
     clocks: dict[str, Any] | None = None
     host_us: dict[str, float] = field(default_factory=dict)  # by contender, and BARE_LAUNCH
+    resolution_us: float = 0.0
+    vacuous: set[str] = field(default_factory=set)  # workloads on which a constant would pass
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
 
 
 BARE_LAUNCH = "kernel[grid]"
+TOGETHER = "timing"  # the stage in which a crash could be any contender's
 
 
 @dataclass(frozen=True)
@@ -99,6 +126,15 @@ class Stage:
     doing: str
     name: str | None = None  # None for the harness and the reference
     role: Role = "ours"
+    grace_s: float = 0.0  # on top of the time limit
+
+
+class Refused(Exception):
+    """A contender has failed, for a reason that needs no traceback."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict.log)
+        self.verdict = verdict
 
 
 class Uncapturable(Exception):

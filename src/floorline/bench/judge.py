@@ -1,103 +1,142 @@
-"""Judging one call. Every contender runs on the same tensors, which are refilled in place. Runs in the worker."""
+"""Judging one call: the form of what it returned, then the values. Runs in the workers."""
 
 import contextlib
 import math
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from floorline.bench import inputs
 from floorline.bench.entrants import Entrant
-from floorline.bench.job import Job, Verdict
+from floorline.bench.job import Job, Refused, Verdict
 from floorline.kernels.case import torch_dtype
 from floorline.kernels.runtime.slot import dtype_name
-from floorline.measure.compare import compare, same_bits
+from floorline.measure.compare import compare, passes_a_constant, same_bits
+from floorline.trace.models import Definition, Status
+
+
+def failure(error: BaseException) -> Verdict:
+    """The cause on the first line, then the traceback without the harness's own frames."""
+    if isinstance(error, Refused):
+        return error.verdict
+    compiling = any("Compil" in kind.__name__ or kind.__name__ == "OutOfResources" for kind in type(error).__mro__)
+    status: Status = "COMPILE_ERROR" if compiling else "RUNTIME_ERROR"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "floorline/bench" not in frame.filename]
+    return Verdict(status, f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(frames[-8:]))}".strip())
 
 
 def poison(returned: Any) -> None:
     """So that a later call cannot pass by leaving this memory as it is."""
-    values = (
-        returned.values()
-        if isinstance(returned, dict)
-        else returned
-        if isinstance(returned, tuple | list)
-        else [returned]
-    )
-    for value in values:
+    if isinstance(returned, dict):
+        returned = list(returned.values())
+    for value in returned if isinstance(returned, tuple | list) else [returned]:
         if type(value) is torch.Tensor:
             with contextlib.suppress(RuntimeError):  # expanded views and packed types cannot be filled
                 value.fill_(math.nan if value.is_floating_point() else 101)
 
 
+@dataclass(frozen=True)
+class Form:
+    """What a call has to return."""
+
+    definition: Definition
+    shapes: Mapping[str, tuple[int, ...]]
+    device: torch.device
+
+    @property
+    def output_bytes(self) -> list[int]:
+        outputs = self.definition.outputs
+        return [math.prod(self.shapes.get(name, ())) * torch_dtype(t.dtype).itemsize for name, t in outputs.items()]
+
+    def poison_free_memory(self) -> None:
+        """An unwritten `torch.empty` must not come up holding someone else's right answer."""
+        blocks = [torch.full((size,), 255, dtype=torch.uint8, device=self.device) for size in self.output_bytes * 2]
+        del blocks
+
+    def outputs(self, returned: Any, order: list[str] | None = None, unrounded: bool = False) -> dict[str, Any]:
+        """By name. Raises Refused unless they are plain tensors, as declared."""
+        declared = self.definition.outputs
+        if (named := inputs.named_outputs(returned, order or list(declared))) is None:
+            raise Refused(
+                Verdict("INCORRECT_SHAPE", f"it must return {len(declared)} output(s): {', '.join(declared)}")
+            )
+        return {name: self._tensor(name, value, unrounded) for name, value in named.items()}
+
+    def _tensor(self, name: str, value: Any, unrounded: bool) -> torch.Tensor:
+        declared, shape = self.definition.outputs[name], self.shapes.get(name, ())
+        if declared.shape is None and type(value) in (int, float, bool):
+            exact = torch.tensor(value, dtype=torch.float64 if type(value) is float else None, device=self.device)
+            value = exact.to(torch_dtype(declared.dtype)) if declared.dtype.startswith(("float", "bfloat")) else exact
+            unrounded = True  # a Python number has no dtype to get wrong
+        if type(value) is not torch.Tensor:  # a subclass could do its work inside the comparison
+            fault = Verdict("INCORRECT_SHAPE", f"{name} must be a plain torch.Tensor, got {type(value).__name__}")
+        elif value.layout != torch.strided or value.is_nested:
+            fault = Verdict("INCORRECT_SHAPE", f"{name} must be a dense tensor")
+        elif value.shape != shape:
+            fault = Verdict("INCORRECT_SHAPE", f"{name} has shape {list(value.shape)}, not {list(shape)}")
+        elif value.dtype != torch_dtype(declared.dtype) and not unrounded:
+            fault = Verdict("INCORRECT_DTYPE", f"{name} is {dtype_name(value.dtype)}, not {declared.dtype}")
+        elif value.device != self.device:
+            fault = Verdict("RUNTIME_ERROR", f"{name} is on {value.device}, not {self.device}")
+        elif vars(value) and any(map(callable, vars(value).values())):  # as could a method put on the instance
+            fault = Verdict("INCORRECT_SHAPE", f"{name} must be a plain torch.Tensor, with no methods of its own")
+        else:
+            return value
+        raise Refused(fault)
+
+
 class Judge:
+    """The referee's contenders all run on the tensors in `live`, which are refilled in place."""
+
     def __init__(self, job: Job, device: torch.device) -> None:
-        self._job, self._device, self._tolerances = job, device, inputs.tolerances(job)
+        self.form = Form(job.definition, job.definition.shapes(job.workloads[0].axes), device)
+        self._tolerances = inputs.tolerances(job)
         self.live: dict[str, Any] = {}
 
     def load(self, draw: inputs.Draw) -> None:
         """New contents at the same addresses."""
-        self._draw = draw
+        self.draw = draw
         self.live = self.live or inputs.copied(draw.inputs)
         self.live = {name: self.live[name] if isinstance(v, torch.Tensor) else v for name, v in draw.inputs.items()}
         self._restore()
 
     def _restore(self) -> None:
-        for name, value in self._draw.inputs.items():
+        for name, value in self.draw.inputs.items():
             if isinstance(value, torch.Tensor):
                 self.live[name].resize_as_(value).copy_(value)
 
-    def _poison_free_memory(self) -> None:
-        """An unwritten `torch.empty` must not come up holding someone else's right answer."""
-        outputs = self._job.definition.outputs
-        sizes = [t.numel() * torch_dtype(outputs[name].dtype).itemsize for name, t in self._draw.expected.items()]
-        blocks = [torch.full((size,), 255, dtype=torch.uint8, device=self._device) for size in sizes * 2]
-        del blocks
+    def is_vacuous(self) -> bool:
+        """Whether a function that ignores its inputs and returns constants would pass."""
+        return all(passes_a_constant(value, self._tolerances[name]) for name, value in self.draw.expected.items())
 
     def check(self, entrant: Entrant, call: Callable[[], Any], reset: Callable[[], object] | None) -> Verdict:
         returned = None
         try:
             if reset:
                 reset()
-            self._poison_free_memory()
+            self.form.poison_free_memory()
             returned = call()
-            if self._device.type == "cuda":
+            if self.form.device.type == "cuda":
                 torch.cuda.synchronize()
-            return self._verdict(entrant, returned)
+            outputs = self.form.outputs(returned, entrant.output_names, entrant.unrounded)
+            return self.verdict(outputs, self.draw.expected, [*self._changed_inputs()])
+        except Refused as refused:
+            return refused.verdict
         finally:
             poison(returned)
             self._restore()
 
-    def _form_fault(self, name: str, value: Any, unrounded: bool) -> Verdict | None:
-        declared, shape = self._job.definition.outputs[name], self._draw.expected[name].shape
-        if type(value) is not torch.Tensor:  # a subclass could do its work inside the comparison
-            return Verdict("INCORRECT_SHAPE", f"{name} must be a plain torch.Tensor, got {type(value).__name__}")
-        if value.shape != shape:
-            return Verdict("INCORRECT_SHAPE", f"{name} has shape {list(value.shape)}, not {list(shape)}")
-        if value.dtype != torch_dtype(declared.dtype) and not unrounded:
-            return Verdict("INCORRECT_DTYPE", f"{name} is {dtype_name(value.dtype)}, not {declared.dtype}")
-        if value.device != self._device:
-            return Verdict("RUNTIME_ERROR", f"{name} is on {value.device}, not {self._device}")
-        return None
+    def _changed_inputs(self) -> Iterable[str]:
+        for name, value in self.draw.inputs.items():
+            if isinstance(value, torch.Tensor) and not same_bits(self.live[name], value):
+                yield f"it changed its input {name}"
 
-    def _verdict(self, entrant: Entrant, returned: Any) -> Verdict:
-        declared = self._job.definition.outputs
-        outputs = inputs.named_outputs(returned, entrant.output_names)
-        if outputs is None:
-            return Verdict("INCORRECT_SHAPE", f"it must return {len(declared)} output(s): {', '.join(declared)}")
-        comparisons = {}
-        for name, value in outputs.items():
-            if declared[name].shape is None and isinstance(value, int | float):
-                value = torch.tensor(value, dtype=torch_dtype(declared[name].dtype), device=self._device)
-            if fault := self._form_fault(name, value, entrant.unrounded):
-                return fault
-            comparisons[name] = compare(value, self._draw.expected[name], self._tolerances[name])
-        faults = [f"{name}: {each.fault}" for name, each in comparisons.items() if each.fault]
-        faults += [
-            f"it changed its input {name}"
-            for name, value in self._draw.inputs.items()
-            if isinstance(value, torch.Tensor) and not same_bits(self.live[name], value)
-        ]
+    def verdict(self, outputs: dict[str, Any], expected: dict[str, Any], other_faults: Sequence[str]) -> Verdict:
+        comparisons = {name: compare(outputs[name], expected[name], self._tolerances[name]) for name in expected}
+        faults = [*(f"{name}: {each.fault}" for name, each in comparisons.items() if each.fault), *other_faults]
         errors = [(each.max_absolute, each.max_relative) for each in comparisons.values()]
         return Verdict(
             "INCORRECT_NUMERICAL" if faults else "PASSED", "; ".join(faults), *map(max, zip(*errors, strict=True))

@@ -1,10 +1,11 @@
 """From a set and a user's options to jobs, with a reason for everything that cannot run."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from floorline.bench import selection
-from floorline.bench.job import Job, Machine, UserFunction
+from floorline.bench import selection, solutions
+from floorline.bench.job import AnySolution, Job, Machine, UserFunction
 from floorline.bench.serving import Service, serve
 from floorline.errors import InputError
 from floorline.trace import snapshots
@@ -23,6 +24,11 @@ class Options:
     check_only: bool = False
     mode: str | None = None
     timeout_s: float = 300
+    memory_bytes: int | None = None
+    only: Sequence[str] | None = None  # the names of the folder's solutions to run; None for all
+    again: bool = False  # even what the results folder already holds
+    workers: int | None = None  # None: one for each GPU
+    ray: str | None = None  # a cluster's address
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,10 @@ def choose_workloads(trace_set: TraceSet, options: Options) -> dict[str, list[Wo
     tensors = {name for each in definitions for name in each.inputs | each.outputs}
     for name in options.renames.keys() - tensors:
         raise InputError(f"--map: no chosen definition has a tensor named {name!r}")
+    solutions.check_names(trace_set, options.only, definitions)
+    if options.only:
+        wanted = {trace_set.solutions[name].definition for name in options.only}
+        definitions = [each for each in definitions if each.name in wanted]
     if not options.shapes:
         return {each.name: trace_set.workloads[each.name] for each in definitions}
     chosen: dict[str, dict[str, Workload]] = {}
@@ -83,6 +93,10 @@ def _why_nobody_can(job: Job, workload: Workload, machine: Machine) -> str | Non
     definition = job.definition
     if job.ours_skipped and job.solution is None:
         return job.ours_skipped
+    if job.solution and (reason := solutions.why_not(job.solution, machine)):
+        return reason
+    if definition.op_type == "sampling":
+        return "sampling has to be judged by its distribution, which floorline does not do"
     if job.service is None and not definition.has_reference:
         return f"the definition has no reference, and {job.ours_skipped}"
     for name, tensor in definition.inputs.items():
@@ -92,6 +106,15 @@ def _why_nobody_can(job: Job, workload: Workload, machine: Machine) -> str | Non
         if tensor.shape is None and job.service is None and not isinstance(source, ScalarInput | SnapshotInput):
             return f"the workload gives no value for the scalar {name}"
     return selection.why_too_large(definition, workload, machine)
+
+
+def _subjects(trace_set: TraceSet, name: str, options: Options, service: Service | None) -> list[AnySolution | None]:
+    """Who is scored on a definition. None stands for our kernel."""
+    if options.solution:
+        return [options.solution]
+    own = [each for each in trace_set.solutions.values() if each.definition == name]
+    own = [each for each in own if options.only is None or each.name in options.only]
+    return [*own] if own and (options.only or not service) else [None, *own]
 
 
 def plan(
@@ -116,21 +139,22 @@ def plan(
                 [s[:1] for s in shapes] if options.shapes else selection.sample(definition, service, shapes, machine)
             )
         absent = {each.uuid: _absent(trace_set, definition, each, faults) for shape in shapes for each in shape}
-        if (reasons := [next(iter(inputs.values())) for inputs in absent.values() if inputs]) and (
-            service or options.solution
-        ):
+        subjects = _subjects(trace_set, name, options, service)
+        reasons = [next(iter(inputs.values())) for inputs in absent.values() if inputs]
+        if reasons and (service or any(subjects)):
             warn(
                 f"{name}: snapshots are absent for {len(reasons)} of {len(absent)} chosen workloads, as in {reasons[0]}"
             )
 
-        for shape in shapes:
+        # A solution's shapes follow one another, so that its process is started once.
+        for solution, shape in itertools.product(subjects, shapes):
             job = Job(
                 definition,
                 tuple(shape),
-                trace_set.root,
+                trace_set.root and trace_set.root.absolute(),
                 service,
                 {each.uuid: tuple(absent[each.uuid]) for each in shape},
-                options.solution,
+                solution,
                 _why_ours_cannot(definition, served, shape[0], machine),
                 timed=not options.check_only,
                 mode=options.mode,

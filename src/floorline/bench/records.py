@@ -63,7 +63,7 @@ def _timing(entry: Entry, outcome: Outcome) -> dict[str, Any] | None:
         median_us=_rounded(statistics.median(entry.samples)),
         samples=len(entry.samples),
         quantiles_us=[*map(_rounded, stats.quantiles(entry.samples))],
-        interval_us=[*map(_rounded, stats.median_interval(entry.samples))],
+        interval_us=[*map(_rounded, stats.median_interval(entry.samples, outcome.resolution_us))],
         kernels=tuple(name[:MAX_KERNEL_NAME] for name in entry.kernels[:MAX_KERNELS]),
         host_us=host and round(host, 2),
         bare_launch_us=bare and round(bare, 2),
@@ -96,7 +96,7 @@ def _evaluation(verdict: Verdict, timing: dict[str, Any] | None, environment: di
         "status": verdict.status,
         "environment": environment,
         "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
-        "log": verdict.log[:MAX_LOG],
+        "log": verdict.log[:MAX_LOG].encode(errors="backslashreplace").decode(),
     }
     if verdict.status in ("PASSED", "INCORRECT_NUMERICAL"):
         evaluation["correctness"] = {
@@ -109,11 +109,12 @@ def _evaluation(verdict: Verdict, timing: dict[str, Any] | None, environment: di
 
 
 def to_records(run: Run, job: Job, outcome: Outcome) -> list[Record]:
+    """The scored solution's come last, so that where they are on disk, all the others are too."""
     definition, records, floor_facts = job.definition, [], _floor(job, outcome)
     environment = {"hardware": run.machine.name, "libs": run.machine.libs | outcome.libs}
-    for entry in outcome.entries:
+    for entry in sorted(outcome.entries, key=lambda entry: (entry.name, entry.role) == job.subject):
         timing = _timing(entry, outcome)
-        family = job.service.signature.family if job.service and entry.facts else None
+        family = job.service.signature.family if job.service and entry.role in ("ours", "variant") else None
         for workload in job.workloads:
             verdict = entry.verdicts[workload.uuid]
             details = {"version": RECORD_VERSION, "run": run.id, "role": entry.role, "op_type": definition.op_type}
@@ -131,6 +132,9 @@ def to_records(run: Run, job: Job, outcome: Outcome) -> list[Record]:
                     timing=timing,
                     floor=floor_facts,
                     clocks=outcome.clocks,
+                    gpu=run.machine.unit,
+                    vacuous=workload.uuid in outcome.vacuous,
+                    seconds=outcome.seconds or None if (entry.name, entry.role) == job.subject else None,
                 )
             axes = {name: workload.axes[name] for name in definition.variables}
             records.append(

@@ -1,107 +1,159 @@
-"""A whole run: plan the jobs, see each through a worker, and keep the records as they come."""
+"""A whole run: plan the jobs, leave out the finished ones, share out the rest, and keep the records as they come."""
 
 import contextlib
-from collections.abc import Callable
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from floorline.bench import planner
-from floorline.bench.job import OURS, Entry, Job, Outcome, Stage, Uncapturable, Verdict
+from floorline.bench import cluster, planner, solutions, spread
+from floorline.bench.job import Job, Machine, Outcome, Stage, Verdict
+from floorline.bench.lane import Lane, LaneLost, LocalLane, see_through, subject_only
+from floorline.bench.limits import Limits
 from floorline.bench.planner import Options, Skip
 from floorline.bench.records import Run, to_records
-from floorline.bench.supervisor import Worker, WorkerLost
+from floorline.bench.resume import Ledger
 from floorline.errors import InputError
 from floorline.results import store
-from floorline.results.record import Record, Role
+from floorline.results.record import Record
+from floorline.trace.models import Workload
 from floorline.trace.read import TraceSet
 
-Progress = Callable[[int, int, str], None]  # shapes done, shapes in all, and what is happening
+__all__ = ["Progress", "run", "see_through"]
+
+Progress = Callable[[int, int, str], None]  # jobs done, jobs in all, and what is happening
 
 
-def _entry(job: Job, name: str, role: Role, verdict: Verdict) -> Entry:
-    return Entry(name, role, {workload.uuid: verdict for workload in job.workloads})
+class _Book:
+    """A run's records and progress. Lanes report to it from their own threads, which Ctrl-C does not interrupt."""
+
+    def __init__(self, out: Path | None, progress: Progress) -> None:
+        self._out, self._progress, self.lock = out, progress, threading.Lock()
+        self.records: list[Record] = []
+        self.ledger: Ledger | None = None
+        self.total = 0
+        self._done: set[int] = set()
+        self._rounds = Counter[Any]()
+        self._thread = threading.local()
+
+    def show(self, doing: str = "") -> None:
+        label = getattr(self._thread, "label", "")
+        self._progress(len(self._done), self.total, ": ".join(filter(None, (label, doing))))
+
+    def on_stage(self, stage: Stage) -> None:
+        if not self.total or getattr(self._thread, "label", ""):
+            self.show(f"{stage.doing} {stage.name or ''}".strip())
+
+    def begin(self, job: Job) -> None:
+        axes = (f"{axis}={size}" for axis, size in job.workloads[0].axes.items())
+        self._thread.label = " ".join([job.definition.name, *axes, *([job.solution.name] if job.solution else [])])
+        self.show()
+
+    def keep(self, this: Run, job: Job, outcome: Outcome) -> None:
+        with self.lock:
+            # Records with one run id and shape were timed together, so a shape's next solution gets another id.
+            earlier = self._rounds[key := (job.definition.name, job.workloads[0].uuid)]
+            self._rounds[key] += 1
+            made = to_records(replace(this, id=f"{this.id}.{earlier}") if earlier else this, job, outcome)
+            if self._out and self.ledger:
+                self.ledger.sign(job, made)
+                store.append(self._out, made)
+            self.records += made
+            self._done.add(id(job))
+            self._thread.label = ""
+
+    def unfinished(self, work: Sequence[Job | Skip]) -> list[Job | Skip]:
+        """Takes over the records of the rest."""
+        assert self.ledger
+        left = list[Job | Skip]()
+        for item in work:
+            job, reason = (item.job, item.reason) if isinstance(item, Skip) else (item, None)
+            found = [self.ledger.finished(job, workload, reason) for workload in job.workloads]
+            self.records += [record for records in found for record in records]
+            if missing := tuple(each for each, records in zip(job.workloads, found, strict=True) if not records):
+                job = replace(job, workloads=missing)
+                left.append(Skip(job, reason) if reason else job)
+        return left
 
 
-def _subject_only(job: Job, verdict: Verdict) -> Outcome:
-    if job.solution:
-        return Outcome([_entry(job, job.solution.name, "solution", verdict)])
-    return Outcome([_entry(job, OURS, "ours", verdict)])
+def other_gpus(machine: Machine, wanted: int | None) -> list[str | None]:
+    """CUDA_VISIBLE_DEVICES for each local lane after the first, which has the first GPU."""
+    if not machine.device.is_gpu:
+        return [None] * ((wanted or 1) - 1)
+    if (wanted or 0) > machine.gpus:
+        raise InputError(f"--workers {wanted}: there are {machine.gpus} GPU(s), and two workers cannot time on one")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else map(str, range(machine.gpus))
+    return [name.strip() for name in names][1 : wanted or machine.gpus]
 
 
-def see_through(worker: Worker, job: Job) -> Outcome:
-    """A contender that hangs or crashes gets that as its result, and the job starts again without it."""
-    casualties: list[Entry] = []
-    while True:
-        try:
-            outcome: Outcome = worker.ask("run", job)
-        except Uncapturable:
-            job = replace(job, eager=True)
-        except WorkerLost as lost:
-            name = lost.stage.name
-            if name is None or name in job.excluded:
-                return _subject_only(
-                    job, replace(lost.verdict, log=f"failed while {lost.stage.doing}: {lost.verdict.log}")
-                )
-            casualties.append(_entry(job, name, lost.stage.role, lost.verdict))
-            job = replace(job, excluded=job.excluded | {name})
-        else:
-            outcome.entries += casualties
-            return outcome
+def _open_lanes(
+    stack: contextlib.ExitStack, options: Options, limits: Limits, book: _Book, warn: Callable[[str], None]
+) -> list[Lane]:
+    if options.ray is not None:
+        return stack.enter_context(cluster.lanes(options.ray, options.workers, limits, warn))
+
+    def local(gpu: str | None) -> Lane:
+        return stack.enter_context(contextlib.closing(LocalLane(limits, book.on_stage, warn, gpu)))
+
+    first = local(None)
+    return [first, *map(local, other_gpus(first.machine(), options.workers))]
 
 
-def _host_costs(worker: Worker, job: Job, outcome: Outcome, warn: Callable[[str], None]) -> dict[str, float]:
-    untimed = frozenset(entry.name for entry in outcome.entries if not entry.samples)
-    try:
-        return worker.ask("host_costs", replace(job, excluded=untimed)) if len(untimed) < len(outcome.entries) else {}
-    except WorkerLost as lost:
-        warn(f"{job.definition.name}: host cost was not measured: {lost.verdict.log.splitlines()[0]}")
-        return {}
+def _plan(
+    trace_set: TraceSet, chosen: dict[str, list[Workload]], options: Options, lane: Lane, warn: Callable[[str], None]
+) -> list[Job | Skip]:
+    unfit = {}
+    if options.solution:
+        definitions = [trace_set.definitions[name] for name in chosen]
+        narrowed = options.containing is not None or bool(options.named)
+        parameters = lane.parameters(options.solution)
+        unfit = solutions.unfit_definitions(options.solution, parameters, definitions, chosen=narrowed)
+    return planner.plan(trace_set, chosen, options, lane.machine(), unfit, warn)
 
 
 def run(
     trace_set: TraceSet, options: Options, out: Path | None, progress: Progress, warn: Callable[[str], None]
 ) -> list[Record]:
+    """The records of all that was asked for, whether made now or found in `out`."""
     chosen = planner.choose_workloads(trace_set, options)
-    records: list[Record] = []
-    done, total, label = 0, 0, ""
-
-    def on_stage(stage: Stage) -> None:
-        progress(done, total, f"{label}: {stage.doing} {stage.name or ''}".strip())
-
+    book, limits = _Book(out, progress), Limits(options.timeout_s, options.memory_bytes)
     with contextlib.ExitStack() as stack:
-        # Two workers, because a process that has profiled pays for CUPTI at every later launch.
-        worker, unprofiled = (stack.enter_context(Worker(options.timeout_s, on_stage, warn)) for _ in range(2))
+        stack.callback(book.lock.acquire)  # last of all: let a write that is under way end, and no other begin
         progress(0, 0, "starting the worker")
+        lanes = _open_lanes(stack, options, limits, book, warn)
         try:
-            this = Run(worker.ask("machine"))
-            inputs_of = {name: list(trace_set.definitions[name].inputs) for name in chosen}
-            unfit = worker.ask("unfit_definitions", options.solution, inputs_of) if options.solution else {}
-        except WorkerLost as lost:
-            what = "the worker" if lost.stage.doing == "starting" or not options.solution else options.solution.path
-            raise InputError(f"{what} could not be loaded: {lost.verdict.log}") from None
-        work = planner.plan(trace_set, chosen, options, this.machine, unfit, warn)
+            this = Run(lanes[0].machine())
+            work = _plan(trace_set, chosen, options, lanes[0], warn)
+        except LaneLost as lost:
+            raise InputError(f"the cluster could not start a worker: {lost}") from None
         if out:
             store.prepare(out)
-        if with_host_costs := this.machine.device.is_gpu and not options.check_only:
-            unprofiled.start()
+            book.ledger = Ledger(out, this.machine, limits, warn)
+            if options.solution:
+                book.ledger.fingerprint(options.solution)
+            if not options.again and (left := book.unfinished(work)) != work:
+                warn(f"{out} already holds {len(work) - len(left)} of {len(work)} results; --again runs them anew")
+                work = left
+        if len(lanes) > 1 and not this.machine.device.is_gpu and not options.check_only:
+            warn("workers that share a CPU disturb each other's times")
 
-        total, eager = len(work), set[str]()
-        for done, item in enumerate(work):
-            job = item.job if isinstance(item, Skip) else item
-            name = job.definition.name
-            label = " ".join([name, *(f"{axis}={size}" for axis, size in job.workloads[0].axes.items())])
-            progress(done, total, label)
-            if isinstance(item, Skip):
-                outcome = _subject_only(job, Verdict(None, item.reason))
-            else:
-                outcome = see_through(worker, replace(job, eager=name in eager))
-                if outcome.eager:  # one method for all of a definition's shapes from here on, and no more restarts
-                    eager.add(name)
-                if with_host_costs:
-                    outcome.host_us = _host_costs(unprofiled, job, outcome, warn)
-            made = to_records(this, job, outcome)
-            if out:
-                store.append(out, made)
-            records += made
-        progress(total, total, "done")
-    return records
+        def vet(lane: Lane) -> None:
+            if (name := lane.machine().name) != this.machine.name:
+                raise InputError(f"its device is {name}, and this run is on {this.machine.name}")
+
+        def see_to(lane: Lane, job: Job) -> None:
+            book.begin(job)
+            book.keep(replace(this, machine=lane.machine()), job, lane.run(job))
+
+        book.total = len(work)
+        for skip in (item for item in work if isinstance(item, Skip)):
+            book.begin(skip.job)
+            book.keep(this, skip.job, subject_only(skip.job, Verdict(None, skip.reason)))
+        jobs = [item for item in work if isinstance(item, Job)]
+        spread.spread(lanes, spread.batches(jobs, len(lanes)), vet, see_to, warn)
+        progress(book.total, book.total, "done")
+    return book.records

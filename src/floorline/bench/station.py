@@ -5,16 +5,19 @@ import functools
 import os
 import platform
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from floorline import __version__
-from floorline.bench.job import Machine
+from floorline.bench.job import Machine, Uncapturable
+from floorline.bench.limits import free_host_memory
 from floorline.hardware.floor import Ceilings
 from floorline.kernels.runtime import compat, interpreter
 from floorline.kernels.runtime.choice import facts
-from floorline.measure import ceilings, timers
+from floorline.measure import ceilings, timers, timing
 from floorline.measure.clocks import driver_version
 
 
@@ -23,14 +26,6 @@ def _cpu_name() -> str:
         if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return f"CPU ({found[1]})"
     return f"CPU ({platform.machine()})"
-
-
-def _free_host_memory() -> int:
-    try:
-        found = re.search(r"^MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text(), re.MULTILINE)
-    except OSError:
-        found = None
-    return 1024 * int(found[1]) if found else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
 
 
 class Station:
@@ -43,17 +38,19 @@ class Station:
         elif compat.HAVE_TRITON:
             interpreter.enable()
 
-    def machine(self) -> Machine:
+    def machine(self, host_limit: int | None = None) -> Machine:
         libs = {"floorline": __version__, "torch": str(torch.__version__)}
         if compat.HAVE_TRITON:
             import triton
 
             libs["triton"] = triton.__version__
-        if self.on_gpu:
-            libs["cuda"] = str(torch.version.cuda)
-            libs["driver"] = driver_version(self.device) or "unknown"
-        memory = torch.cuda.mem_get_info()[0] if self.on_gpu else _free_host_memory()
-        return Machine(self.name, facts(self.device), memory, libs)
+        if not self.on_gpu:
+            free = free_host_memory()
+            return Machine(self.name, facts(self.device), min(free, host_limit or free), libs)
+        libs |= {"cuda": str(torch.version.cuda), "driver": driver_version(self.device) or "unknown"}
+        unit = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
+        memory, count = torch.cuda.mem_get_info()[0], torch.cuda.device_count()
+        return Machine(self.name, facts(self.device), memory, libs, count, unit)
 
     @functools.cached_property
     def timer(self) -> timers.Timer:
@@ -62,6 +59,15 @@ class Station:
     @functools.cached_property
     def ceilings(self) -> Ceilings:
         return ceilings.ceilings(self.timer, self.device, self.name)
+
+    def capture(self, call: Callable[[], Any]) -> timing.Graph:
+        try:
+            graph = timing.capture(call)
+        except Exception:
+            # Even an error that killed the context may be the capture's doing; an eager run will tell.
+            raise Uncapturable from None
+        torch.cuda.synchronize()
+        return graph
 
     def require_alive(self, cause: BaseException) -> None:
         """Raise `cause` if it has killed the CUDA context, as an illegal access does."""

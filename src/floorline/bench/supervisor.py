@@ -1,4 +1,4 @@
-"""Starting, watching and replacing the worker process."""
+"""Starting, watching and replacing a worker process."""
 
 import contextlib
 import os
@@ -9,16 +9,21 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Literal, Self
 
 import floorline
-from floorline.bench.job import Stage, Uncapturable, Verdict
+from floorline.bench import keeper
+from floorline.bench.job import HARNESS_S, Machine, Stage, Uncapturable, Verdict
+from floorline.bench.limits import MEMORY_SHARE, free_host_memory
 from floorline.errors import InputError
 
-START_LIMIT_S = 300  # importing torch from a cold disk is not the kernel's time
+STOP_LIMIT_S = 30  # a process inside the GPU's driver can take a while to die
 LOG_TAIL_BYTES = 4000
+
+# -P and the appended path: this very floorline, and no file of the working folder in place of a library.
+_PROGRAM = "import sys; sys.path.append(sys.argv.pop(1)); from floorline.bench.worker import main; main()"
 
 
 class WorkerLost(Exception):
@@ -29,77 +34,112 @@ class WorkerLost(Exception):
         self.stage, self.verdict = stage, verdict
 
 
+class Closed(Exception):
+    """The run was called off. Whatever the worker was doing is nobody's fault."""
+
+
 def _relay(replies: IO[bytes], inbox: "queue.Queue[Any]") -> None:
     with replies, contextlib.suppress(Exception):
         while True:
-            inbox.put(pickle.load(replies))
+            kind, value = pickle.load(replies)
+            inbox.put((kind, value))
     inbox.put(("died", None))
 
 
 class Worker:
-    def __init__(self, timeout_s: float, on_stage: Callable[[Stage], None], warn: Callable[[str], None]) -> None:
-        self._timeout_s, self._on_stage, self._warn = timeout_s, on_stage, warn
+    def __init__(
+        self,
+        timeout_s: float,
+        on_stage: Callable[[Stage], None],
+        warn: Callable[[str], None],
+        *,
+        kind: Literal["referee", "guest"] = "referee",
+        memory_bytes: int | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self._timeout_s, self._on_stage, self._warn, self._kind, self._env = timeout_s, on_stage, warn, kind, env
+        self._memory_bytes = memory_bytes or int(MEMORY_SHARE * free_host_memory())
         self._process: subprocess.Popen[bytes] | None = None
+        self._lock, self._closed = threading.Lock(), False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.stop()
+        self.close()
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None
 
     def start(self) -> None:
         """Returns at once; the worker loads in the background."""
-        if self._process:
-            return
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
-        self._inbox: queue.Queue[Any] = queue.Queue()
-        self._ready = False
-        # -P and the appended path: this very floorline, and no file of the working folder in place of a library.
-        program = "import sys; sys.path.append(sys.argv[1]); from floorline.bench.worker import main; main()"
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", program, str(Path(floorline.__file__).parents[1])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            start_new_session=True,
-        )
-        threading.Thread(target=_relay, args=(self._process.stdout, self._inbox), daemon=True).start()
-
-    def stop(self) -> tuple[int, str]:
-        """The exit status, and the end of what it printed."""
-        if self._process is None:
-            return 0, ""
-        process, self._process = self._process, None
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        with contextlib.suppress(OSError):
+        with self._lock:
+            if self._closed:
+                raise Closed
+            if self._process:
+                return
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
+            self._inbox: queue.Queue[Any] = queue.Queue()
+            self._machine: Machine | None = None
+            arguments = (Path(floorline.__file__).parents[1], self._kind, os.getpid(), self._memory_bytes)
+            self._process = process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _PROGRAM, *map(str, arguments), str(self._timeout_s)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env={**os.environ, **(self._env or {})},
+                start_new_session=True,
+            )
             assert process.stdin
-            process.stdin.close()
-        status = process.wait()
-        with self._log as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-            return status, log.read().decode(errors="replace").split("\nExtension modules:")[0].strip()
+            self._requests = process.stdin
+            threading.Thread(target=_relay, args=(process.stdout, self._inbox), daemon=True).start()
 
-    def ask(self, name: str, *arguments: Any) -> Any:
+    def stop(self, patience_s: float = 0) -> tuple[int, str]:
+        """The exit status, and the end of what it printed."""
+        with self._lock:
+            if self._process is None:
+                return 0, ""
+            process, self._process = self._process, None
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(patience_s)
+            process.terminate()  # the keeper, which kills everything below it
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_LIMIT_S)
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # in case the keeper itself was killed
+                os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                self._requests.close()
+            with self._log as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
+                return process.wait(), log.read().decode(errors="replace").split("\nExtension modules:")[0].strip()
+
+    def close(self) -> None:
+        """For good, and from any thread."""
+        self._closed = True
+        self.stop()
+
+    def ask(self, name: str, *arguments: Any, stage: Stage | None = None) -> Any:
         self.start()
-        if not self._ready:
-            self.machine = self._exchange("machine", (), Stage("starting"), START_LIMIT_S)
-            self._ready = True
-        return (
-            self.machine if name == "machine" else self._exchange(name, arguments, Stage("preparing"), self._timeout_s)
-        )
+        if self._machine is None:
+            self._machine = self._exchange("machine", (), Stage("starting", grace_s=HARNESS_S))
+        if name == "machine":
+            return self._machine
+        return self._exchange(name, arguments, stage or Stage("preparing", grace_s=HARNESS_S))
 
-    def _exchange(self, name: str, arguments: tuple[Any, ...], stage: Stage, limit_s: float) -> Any:
-        assert self._process and self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # then its death is in the inbox
-            pickle.dump((name, arguments), self._process.stdin)
-            self._process.stdin.flush()
+    def _exchange(self, name: str, arguments: tuple[Any, ...], stage: Stage) -> Any:
+        self._on_stage(stage)
+        with contextlib.suppress(BrokenPipeError, ValueError):  # then its death is in the inbox
+            pickle.dump((name, arguments), self._requests, protocol=5)
+            self._requests.flush()
         while True:
             try:
-                kind, value = self._inbox.get(timeout=limit_s)
+                kind, value = self._inbox.get(timeout=(limit_s := self._timeout_s + stage.grace_s))
             except queue.Empty:
                 message = f"no answer within {limit_s:g} s while {stage.doing}; --timeout allows longer"
                 raise WorkerLost(stage, Verdict("TIMEOUT", f"{message}\n{self.stop()[1]}".strip())) from None
+            if self._closed:
+                raise Closed
             match kind:
                 case "stage":
                     self._on_stage(stage := value)
@@ -116,10 +156,13 @@ class Worker:
                     self.stop()
                     raise WorkerLost(stage, value)
                 case _:
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        self._process.wait(5)
-                    status, log = self.stop()
-                    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-                    raise WorkerLost(
-                        stage, Verdict("RUNTIME_ERROR", f"the worker {how} while {stage.doing}\n{log}".strip())
-                    )
+                    status, log = self.stop(patience_s=STOP_LIMIT_S)
+                    message = f"the worker {self._how_it_ended(status)} while {stage.doing}\n{log}"
+                    raise WorkerLost(stage, Verdict("RUNTIME_ERROR", message.strip()))
+
+    def _how_it_ended(self, status: int) -> str:
+        if status == keeper.OVER_MEMORY:
+            return f"ran out of memory (the limit is {self._memory_bytes / 2**30:.3g} GiB; see --memory)"
+        with contextlib.suppress(ValueError):
+            return f"was killed by {signal.Signals(-status if status < 0 else status - keeper.SIGNALLED).name}"
+        return f"exited with {status}"

@@ -1,31 +1,69 @@
-"""The process that runs kernels, so that a hang or a crash costs one row. It is no security sandbox.
+"""The processes that run kernels, so that a hang or a crash costs one row. They are no security sandbox.
 
-It reads pickled (function name, arguments) requests from standard input and answers on standard output: any number of
-stages and warnings, then one of "done", "refused", "uncapturable" or "failed", each with a value.
+A referee runs the reference, our kernels and the peers, and judges everyone. A guest runs one solution and nothing
+else. Both read pickled (function name, arguments) requests from standard input and answer on standard output: any
+number of stages and warnings, then one of "done", "refused", "uncapturable" or "failed", each with a value.
 """
 
 import faulthandler
 import os
 import pickle
 import queue
-import signal
 import sys
 import threading
+import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from floorline.bench import keeper
+from floorline.bench.limits import Limits
+
+if TYPE_CHECKING:
+    from floorline.bench.station import Station
+
+Send = Callable[[str, Any], None]
 
 
 def _listen(requests: BinaryIO, pending: "queue.Queue[Any]") -> None:
-    """When the parent goes, for whatever reason, take this process and all that it started along."""
     try:
         while True:
             pending.put(pickle.load(requests))
-    finally:
-        os.killpg(os.getpid(), signal.SIGKILL)
+    except EOFError:  # the supervisor has gone
+        pass
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _referee(station: "Station", limits: Limits, send: Send) -> dict[str, Any]:
+    from floorline.bench import hostcost
+    from floorline.bench.trial import Trial
+    from floorline.bench.visitor import GuestRoom
+
+    def announce(stage: Any) -> None:
+        send("stage", stage)
+
+    room = GuestRoom(limits, announce, lambda message: send("warning", message))
+    return {
+        "parameters": room.parameters,
+        "run": lambda job: Trial(job, station, announce, room).run(),
+        "host_costs": lambda job: hostcost.measure(job, station, announce, room),
+    }
+
+
+def _guest(station: "Station") -> dict[str, Any]:
+    from floorline.bench.guest import Guest
+
+    return {"perform": Guest(station).perform}
 
 
 def main() -> None:
+    kind, supervisor, memory_bytes, timeout_s = sys.argv[1:]
+    del sys.argv[1:]  # a solution may parse them
+    keeper.fork_worker(int(supervisor), int(memory_bytes))
+
     # Keep the two pipes for ourselves: a solution that prints or reads must not touch them.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -36,18 +74,15 @@ def main() -> None:
 
     from floorline.bench.station import Station
 
-    station = Station()
+    station = Station()  # before anything imports Triton
 
-    from floorline.bench import entrants, trial
     from floorline.bench.job import Uncapturable
+    from floorline.bench.judge import failure
     from floorline.errors import InputError
 
-    def send(*message: Any) -> None:
-        pickle.dump(message, replies)
+    def send(kind: str, value: Any) -> None:
+        pickle.dump((kind, value), replies, protocol=5)
         replies.flush()
-
-    def announce(stage: Any) -> None:
-        send("stage", stage)
 
     def show_warning(message: Any, category: type[Warning], filename: str, *rest: Any, **more: Any) -> None:
         if Path(filename).is_relative_to(Path(__file__).parents[1]):
@@ -56,12 +91,9 @@ def main() -> None:
             print(f"{filename}: {category.__name__}: {message}", file=sys.stderr)
 
     warnings.showwarning = show_warning
-    handlers: dict[str, Any] = {
-        "machine": station.machine,
-        "unfit_definitions": entrants.unfit_definitions,
-        "run": lambda job: trial.Trial(job, station, announce).run(),
-        "host_costs": lambda job: trial.Trial(job, station, announce).host_costs(),
-    }
+    limits = Limits(float(timeout_s), int(memory_bytes))
+    handlers = _guest(station) if kind == "guest" else _referee(station, limits, send)
+    handlers["machine"] = lambda: station.machine(limits.memory_bytes)
     pending: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=(requests, pending), daemon=True).start()
     torch.set_grad_enabled(False)
@@ -73,9 +105,5 @@ def main() -> None:
             send("refused", str(error))
         except Uncapturable:
             send("uncapturable", None)
-        except (Exception, SystemExit) as error:
-            send("failed", trial.failure(error))
-
-
-if __name__ == "__main__":
-    main()
+        except BaseException as error:
+            send("failed", failure(error))

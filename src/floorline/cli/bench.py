@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from floorline.bench.job import UserFunction
 
 MAX_TIMEOUT_S = 86400
+MAX_MEMORY_GIB = 2**20
+MAX_WORKERS = 1024
 
 
 class Mode(enum.StrEnum):
@@ -33,7 +35,7 @@ def _solution(text: str) -> "UserFunction":
         raise InputError(f"--solution {text!r}: give it as FILE.py:FUNCTION")
     if not Path(file).is_file():
         raise InputError(f"--solution: {file}: no such file")
-    return UserFunction(Path(file), function)
+    return UserFunction(Path(file).absolute(), function)
 
 
 def _renames(texts: list[str]) -> dict[str, str]:
@@ -57,11 +59,23 @@ def command(
     solution: Annotated[
         str | None, typer.Option(metavar="FILE.py:FN", help="Score your function: inputs in order, outputs returned.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Append results here as they come.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep results here, and resume from them.")] = None,
+    again: Annotated[bool, typer.Option("--again", help="Run even what --out already holds.")] = False,
+    only: Annotated[
+        list[str] | None, typer.Option("--only", metavar="NAME", help="Score just this one of the folder's solutions.")
+    ] = None,
+    no_solutions: Annotated[bool, typer.Option("--no-solutions", help="Run none of the folder's solutions.")] = False,
     mode: Annotated[Mode | None, typer.Option(help="By default cold, and sustained above 1 ms.")] = None,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="For each step of a kernel, compiling included.")
     ] = 300,
+    memory: Annotated[
+        float | None, typer.Option(metavar="GIB", help="Host memory for each worker. By default 80% of what is free.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=MAX_WORKERS, help="By default one for each GPU.")
+    ] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")] = None,
     renames: Annotated[
         list[str] | None, typer.Option("--map", metavar="THEIRS=OURS", help="Say which of our tensors a name means.")
     ] = None,
@@ -74,7 +88,7 @@ def command(
 ) -> None:
     """Check kernels, and time them beside their peers and the floor.
 
-    A folder's references and a --solution are code, and run with your rights.
+    A folder's references and solutions, and a --solution, are code and run with your rights. There is no sandbox.
     """
     from floorline.bench.planner import Options
     from floorline.bench.run import run
@@ -82,6 +96,10 @@ def command(
 
     if math.isnan(timeout) or not 0 < timeout <= MAX_TIMEOUT_S:
         raise InputError(f"--timeout must be above 0 and at most {MAX_TIMEOUT_S} seconds, got {timeout:g}")
+    if memory is not None and not 0.01 <= memory <= MAX_MEMORY_GIB:
+        raise InputError(f"--memory must be from 0.01 to {MAX_MEMORY_GIB} GiB, got {memory:g}")
+    if only and (solution is not None or no_solutions):
+        raise InputError("--only picks among the folder's solutions, so it cannot go with --solution or --no-solutions")
     options = Options(
         containing=containing,
         named=named or (),
@@ -92,6 +110,11 @@ def command(
         check_only=check_only,
         mode=mode.value if mode else None,
         timeout_s=timeout,
+        memory_bytes=None if memory is None else int(memory * 2**30),
+        only=() if no_solutions else only or None,
+        again=again,
+        workers=workers,
+        ray=ray,
     )
     trace_set = load_set(folder, skip_bad_lines=skip_bad_lines, allow_outside_paths=allow_outside_paths)
     with progress_bar() as progress:

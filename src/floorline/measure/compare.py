@@ -42,11 +42,25 @@ def _position(flat: int, shape: torch.Size) -> list[int]:
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (a, b)))
+    flat = (t.contiguous().as_strided((t.numel(),), (1,)).view(torch.uint8) for t in (a, b))
+    return a.shape == b.shape and torch.equal(*flat)
+
+
+def passes_a_constant(expected: torch.Tensor, tolerance: Tolerance) -> bool:
+    """Whether one value, repeated, would be taken for `expected`. A single element only counts if it is zero."""
+    if expected.numel() == 0 or expected.dtype == torch.float4_e2m1fn_x2:
+        return False
+    values = expected.reshape(-1)
+    sample = values[:: max(1, len(values) // 4096)].double()
+    if len(values) == 1:
+        return bool(sample == 0)
+    guess = sample.median().to(expected.dtype)
+    # The sample settles nearly every case, without a pass over the whole.
+    return all(compare(guess.expand(part.shape), part, tolerance).fault is None for part in (sample, expected))
 
 
 def _compare_exactly(actual: torch.Tensor, expected: torch.Tensor) -> Comparison:
-    if actual.is_floating_point():  # packed FP4, which torch cannot convert
+    if actual.dtype == torch.float4_e2m1fn_x2:  # which torch cannot convert
         actual, expected = actual.view(torch.uint8), expected.view(torch.uint8)
     wrong = (actual != expected).flatten()
     if not wrong.any():

@@ -12,14 +12,17 @@ def quantiles(samples: Sequence[float]) -> list[float]:
     return [float(value) for value in np.quantile(samples, QUANTILES)]
 
 
-def median_interval(samples: Sequence[float]) -> tuple[float, float]:
-    """A 95% percentile bootstrap interval for the median. The same samples always give the same interval."""
+def median_interval(samples: Sequence[float], resolution: float = 0.0) -> tuple[float, float]:
+    """A 95% percentile bootstrap interval for the median. The same samples always give the same interval.
+
+    It reaches at least one tick of the timer to each side: a hundred equal readings still hide what lies between ticks.
+    """
     from scipy.stats import bootstrap
 
-    if min(samples) == max(samples):
-        return samples[0], samples[0]
-    interval = bootstrap((samples,), np.median, n_resamples=1000, method="percentile", rng=0).confidence_interval
-    return float(interval.low), float(interval.high)
+    low = high = median = float(np.median(samples))
+    if min(samples) < max(samples):
+        low, high = bootstrap((samples,), np.median, n_resamples=1000, method="percentile", rng=0).confidence_interval
+    return max(0.0, min(float(low), median - resolution)), max(float(high), median + resolution)
 
 
 def is_tight(samples: Sequence[float], half_width: float, resolution: float = 0.0) -> bool:

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from floorline.measure.stats import is_tight
+from floorline.measure.timeline import Sample
 from floorline.measure.timers import Mode, Step, Timer
 
 SUSTAINED_ABOVE_US = 1000  # longer kernels meet the power limit, and their cold times wander by 25%
@@ -17,6 +19,7 @@ SUSTAINED_LEAD_IN_US = 60_000  # run untimed first, so that the clock settles to
 ROUND_US = 10_000  # timed work per contender and round, at most
 MIN_ROUNDS = 3
 HALF_WIDTH = 0.005
+TICKS = 1.5  # a median that lies between two neighbouring ticks of the timer is as well known as it will ever be
 
 
 @dataclass
@@ -24,6 +27,12 @@ class Series:
     samples: list[float] = field(default_factory=list)
     kernels: tuple[str, ...] = ()  # what the last sample launched, if the timer can tell
     empty: bool = False  # some sample saw no device activity at all
+
+    def extend(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            self.samples.append(sample.us)
+            self.kernels = sample.kernels
+            self.empty |= sample.us == 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,31 @@ def capture(call: Callable[[], Any]) -> Graph:
     return Graph(graph, outputs, call)
 
 
+def waits_for_device(call: Callable[[], object]) -> bool:
+    """Whether `call` reads a result on the host, as `.item()` does. Cheaper to learn here than by a failed capture."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            call()
+        except RuntimeError:
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def synchronised(call: Callable[[], object]) -> Callable[[], None]:
+    """For eager timing: work on another stream can neither start under the flush nor run on past the sample's end."""
+
+    def alone() -> None:
+        torch.cuda.synchronize()
+        call()
+        torch.cuda.synchronize()
+
+    return alone
+
+
 def estimate(timer: Timer, step: Step) -> float:
     """A rough time in microseconds, to size rounds by."""
     return min(sample.us for sample in timer.run([step] * 2, flush=False))
@@ -76,22 +110,44 @@ def _round(steps: Sequence[Step], estimates: Sequence[float], mode: Mode, most: 
     return schedule
 
 
-def interleave(
-    timer: Timer, steps: Sequence[Step], estimates: Sequence[float], mode: Mode, budget_s: float
-) -> list[Series]:
-    """Rounds of samples, until every median is known to half a percent or `budget_s` is spent."""
-    series, rng, deadline = [Series() for _ in steps], random.Random(0), perf_counter() + budget_s
+def one_round(
+    timer: Timer, steps: Sequence[Step], estimates: Sequence[float], mode: Mode, rng: random.Random
+) -> list[list[Sample]]:
+    """Each step's samples, in the order in which they were taken."""
+    if not steps:
+        return []
     most = 4 if timer.method == "host clock" else 20  # a CPU's flush takes tens of milliseconds
-    rounds = 0
-    while rounds < MIN_ROUNDS or (
-        perf_counter() < deadline and not all(is_tight(s.samples, HALF_WIDTH, timer.resolution_us) for s in series)
-    ):
-        schedule = _round(steps, estimates, mode, most, rng)
-        samples = timer.run([step for _, step in schedule], flush=mode == "cold")
-        for i, sample in zip((i for i, step in schedule if step.timed), samples, strict=True):
-            series[i].samples.append(sample.us)
-            series[i].kernels = sample.kernels
-            series[i].empty |= sample.us == 0
+    schedule, found = _round(steps, estimates, mode, most, rng), [list[Sample]() for _ in steps]
+    samples = timer.run([step for _, step in schedule], flush=mode == "cold")
+    for i, sample in zip((i for i, step in schedule if step.timed), samples, strict=True):
+        found[i].append(sample)
+    return found
+
+
+def interleave(
+    timer: Timer,
+    steps: Sequence[Step],
+    estimates: Sequence[float],
+    mode: Mode,
+    budget_s: float,
+    *,
+    elsewhere: Callable[[], list[Sample]] | None = None,
+    patient: bool = False,
+) -> list[Series]:
+    """Rounds of samples, until `budget_s` is spent or, unless `patient`, every median is known to half a percent.
+
+    `elsewhere` takes a round of one more contender, in another process. Its series comes last.
+    """
+    series, rng = [Series() for _ in range(len(steps) + bool(elsewhere))], random.Random(0)
+    rounds, deadline = 0, perf_counter() + budget_s
+
+    def known() -> bool:
+        return all(is_tight(s.samples, HALF_WIDTH, TICKS * timer.resolution_us) for s in series if s.samples)
+
+    while rounds < MIN_ROUNDS or (perf_counter() < deadline and (patient or not known())):
+        taken = one_round(timer, steps, estimates, mode, rng) + ([elsewhere()] if elsewhere else [])
+        for each, samples in zip(series, taken, strict=True):
+            each.extend(samples)
         rounds += 1
     return series
 

@@ -68,6 +68,13 @@ class Details(Model):
     timing: Timing | None = None  # shared by the workloads of one shape
     floor: FloorFacts | None = None
     clocks: Clocks | None = None
+    gpu: str | None = None  # its UUID
+    first_call_s: Amount | None = None  # set-up, compiling and the first call, none of which is in the timing
+    matmul_precision: str | None = None  # torch's setting for fp32 products, as a solution left it
+    vacuous: bool = False  # a constant would have passed the check
+    # On the scored solution's records alone:
+    key: str | None = None  # a hash of all that the result depends on, by which a run is resumed
+    seconds: dict[str, Amount] | None = None  # that each stage took, for the whole shape and all its contenders
 
 
 class Record(Trace):

@@ -1,6 +1,9 @@
 """Records on disk: `traces/floorline/<op_type>/<definition>.jsonl`, only ever appended to."""
 
+import contextlib
 import dataclasses
+import io
+import json
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,7 +13,7 @@ from floorline import jsonfile
 from floorline.errors import InputError
 from floorline.results.record import RECORD_VERSION, Record
 from floorline.storage import safe_name
-from floorline.trace.read import Faults, files, validate
+from floorline.trace.read import MAX_FAULTS_SHOWN, Faults, files, validate
 from floorline.trace.write import to_json
 
 # The H100 run that ships in the package: the built-in set, and the published Trace files.
@@ -26,21 +29,56 @@ def prepare(folder: Path) -> None:
         raise InputError(f"{folder}: results cannot be written here: {error.strerror}") from None
 
 
+def path_of(folder: Path, op_type: str, definition: str) -> Path:
+    return folder / "traces" / "floorline" / safe_name(op_type) / f"{safe_name(definition)}.jsonl"
+
+
+def _mend_end(file: io.FileIO) -> None:
+    """Cut off the half line that a killed writer left, which other readers would choke on. Anything else is kept."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - 1))
+    if file.read(1) in (b"", b"\n"):
+        return
+    file.seek(max(0, size - jsonfile.MAX_DOCUMENT_BYTES))
+    last = file.readall().rpartition(b"\n")[2]
+    if _is_torn(last.decode(errors="replace")):
+        file.truncate(size - len(last))
+    else:
+        file.write(b"\n")
+
+
+def _require_utf8(file: io.FileIO) -> None:
+    """An editor may have saved the file as UTF-16, and UTF-8 lines after that would make all of it unreadable."""
+    file.seek(0)
+    if not (encoding := json.detect_encoding(file.read(4))).startswith("utf-8"):
+        raise InputError(f"{file.name}: is {encoding.upper()}, so results cannot be added to it; save it as UTF-8")
+
+
 def append(folder: Path, records: Sequence[Record]) -> None:
-    """One definition's records, in one write."""
-    first = records[0]
-    path = folder / "traces" / "floorline" / safe_name(first.floorline.op_type) / f"{safe_name(first.definition)}.jsonl"
+    """One definition's records: all of them or, if the disk is full, none. Other runs wait their turn."""
+    import fcntl  # not on Windows, where results can still be read
+
+    path = path_of(folder, records[0].floorline.op_type, records[0].definition)
+    data = memoryview("".join(map(to_json, records)).encode())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab+") as file:
-            # After a kill in mid-write, the torn line must not swallow the next one.
-            file.seek(max(0, file.tell() - 1))
-            fresh_line = "\n" * (file.read(1) not in (b"", b"\n"))
-            file.write((fresh_line + "".join(map(to_json, records))).encode())
-            file.flush()
-            os.fsync(file.fileno())
+        with path.open("ab+", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            _require_utf8(file)
+            _mend_end(file)
+            size = file.seek(0, os.SEEK_END)
+            try:
+                while data:
+                    data = data[file.write(data) :]
+                os.fsync(file.fileno())
+            except OSError:
+                with contextlib.suppress(OSError):
+                    file.truncate(size)
+                raise
     except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error.strerror}; earlier results are kept") from None
+        raise InputError(
+            f"{path}: cannot be written: {error.strerror}; earlier results are kept, and a rerun resumes"
+        ) from None
 
 
 def _foreign_details(trace: dict[str, Any]) -> dict[str, Any]:
@@ -53,8 +91,17 @@ def _foreign_details(trace: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_torn(line: str) -> bool:
-    """What a writer killed in mid-line leaves: the start of an object that is never closed."""
-    return line.startswith("{") and line.count("{") > line.count("}")
+    """What a writer killed in mid-line leaves: the start of an object, which is sound until it ends too soon."""
+    try:
+        json.loads(line)
+    except json.JSONDecodeError as error:
+        # The parser points at the start of an unfinished string, word, number or escape.
+        rest = line[error.pos :]
+        unfinished = error.msg.startswith("Unterminated") or (len(rest) < 9 and not set(rest) & set('{}[],:"'))
+        return line.startswith("{") and error.msg != "Extra data" and unfinished
+    except (ValueError, RecursionError):
+        pass
+    return False
 
 
 def _read_file(path: Path, faults: Faults, warn: Callable[[str], None]) -> Iterable[Record]:
@@ -78,9 +125,18 @@ def _read_file(path: Path, faults: Faults, warn: Callable[[str], None]) -> Itera
             yield record
 
 
+def read_for_resuming(path: Path, warn: Callable[[str], None]) -> list[Record]:
+    """What can be read of one file. A damaged line only means that its workload is run again."""
+    faults = Faults(limit=None)
+    records = list(_read_file(path, faults, warn)) if path.exists() else []
+    for message in faults.messages[:MAX_FAULTS_SHOWN]:
+        warn(f"{message}; the line is ignored")
+    return records
+
+
 def read(places: Iterable[Path], warn: Callable[[str], None]) -> list[Record]:
     """From results folders and .jsonl files, in the order written."""
-    faults, records = Faults(), list[Record]()
+    faults, records, places = Faults(), list[Record](), list(places)
     for place in places:
         if not place.exists():
             raise InputError(f"{place}: no such file or folder")

@@ -1,0 +1,118 @@
+"""Lanes on a Ray cluster: an actor for each GPU, which keeps the same workers as a local run."""
+
+import contextlib
+import inspect
+import logging
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from floorline.bench.job import HARNESS_S, Job, Machine, Outcome, UserFunction
+from floorline.bench.lane import Lane, LaneLost, LocalLane
+from floorline.bench.limits import Limits
+from floorline.errors import InputError
+
+CONNECT_LIMIT_S = 5
+CLOSE_LIMIT_S = 10
+
+
+class _Actor:
+    def __init__(self, limits: Limits) -> None:
+        self._warnings: list[str] = []
+        self._lane = LocalLane(limits, lambda stage: None, self._warnings.append)  # Ray has picked the GPU
+
+    def serve(self, method: str, *arguments: Any) -> tuple[Any, list[str]]:
+        try:
+            answer = getattr(self._lane, method)(*arguments)
+        except InputError as error:
+            answer = error
+        warnings, self._warnings[:] = self._warnings[:], []
+        return answer, warnings
+
+
+class _RayLane:
+    def __init__(self, limits: Limits, gpus: int, warn: Callable[[str], None]) -> None:
+        self._limits, self._gpus, self._warn = limits, gpus, warn
+        self._actor: Any = None
+        self._closed = False
+
+    def _ask(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:
+        import ray
+
+        if self._closed:
+            raise LaneLost("the run is over")
+        if self._actor is None:  # the second thread is for `close`, which comes while a job runs
+            remote: Any = ray.remote(_Actor)
+            self._actor = remote.options(num_cpus=1, num_gpus=self._gpus, max_concurrency=2).remote(self._limits)
+        try:
+            answer, warnings = ray.get(self._actor.serve.remote(method, *arguments), timeout=timeout_s)
+        except ray.exceptions.RayError as error:
+            self._dismiss()
+            raise LaneLost(str(error).strip().split("\n")[0]) from None
+        for message in warnings:
+            self._warn(message)
+        if isinstance(answer, InputError):
+            raise answer
+        return answer
+
+    def _dismiss(self) -> None:
+        import ray
+
+        if (actor := self._actor) is not None:
+            self._actor = None
+            ray.kill(actor)
+
+    def machine(self) -> Machine:
+        return self._ask("machine", timeout_s=2 * HARNESS_S)  # a GPU that others hold may never come
+
+    def parameters(self, solution: UserFunction) -> inspect.Signature | None:
+        return self._ask("parameters", solution)
+
+    def run(self, job: Job) -> Outcome:
+        return self._ask("run", job)
+
+    def close(self) -> None:
+        with contextlib.suppress(LaneLost):
+            if self._actor is not None:
+                self._ask("close", timeout_s=CLOSE_LIMIT_S)
+        self._closed = True
+        self._dismiss()
+
+
+def _require_listener(address: str) -> None:
+    """Ray itself tries a dead address for many minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), CONNECT_LIMIT_S).close()
+    except ValueError:
+        raise InputError(f"--ray {address!r}: give it as HOST:PORT, ray://HOST:PORT or auto") from None
+    except OSError as error:
+        raise InputError(f"--ray {address}: no cluster answers there: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def lanes(address: str, count: int | None, limits: Limits, warn: Callable[[str], None]) -> Iterator[list[Lane]]:
+    """One for each GPU. On a cluster with none, one for each node, since kernels on one host disturb each other."""
+    try:
+        import ray
+    except ImportError:
+        raise InputError("--ray needs Ray: pip install 'floorline[ray]'") from None
+    if address != "auto":
+        _require_listener(address)
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"--ray {address}: {error}") from None
+    try:
+        resources = ray.cluster_resources()
+        gpus, nodes = int(resources.get("GPU", 0)), sum(node["Alive"] for node in ray.nodes())
+        if (room := gpus or int(resources.get("CPU", 0))) < (count or 1):
+            raise InputError(f"--ray {address}: the cluster has room for {room} worker(s), not {count or 1}")
+        with contextlib.ExitStack() as stack:
+            made = (_RayLane(limits, min(gpus, 1), warn) for _ in range(count or gpus or min(nodes, room)))
+            yield [stack.enter_context(contextlib.closing(lane)) for lane in made]
+    finally:
+        ray.shutdown()

@@ -1,0 +1,114 @@
+"""From a user's file, or a Trace solution's sources, to a function. Runs in a guest."""
+
+import fcntl
+import hashlib
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from floorline import storage
+from floorline.bench.job import AnySolution, UserFunction
+from floorline.errors import InputError, did_you_mean
+from floorline.trace.models import Solution
+
+_PACKAGE = "floorline_solution"
+_COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    function: Callable[..., Any]
+    fills_outputs: bool  # destination passing style
+    uses_triton: bool
+
+
+def _relative(path: str) -> PurePosixPath:
+    return PurePosixPath(path.replace("\\", "/"))
+
+
+def folder_of(solution: AnySolution) -> Path:
+    """A Trace solution's is named by its content, so an edit gets a new build and two solutions share none."""
+    if isinstance(solution, UserFunction):
+        return solution.path.resolve().parent
+    content = repr((solution.spec, solution.sources, torch.__version__, sys.version))
+    return storage.cache_dir().absolute() / "solutions" / hashlib.sha256(content.encode()).hexdigest()[:24]
+
+
+def _import(name: str, path: Path, shown: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise InputError(f"{shown}: a .py file is needed")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # so that it can import its neighbours
+    sys.dont_write_bytecode = True  # bytecode is dated to the second, and would hide a quick edit
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise InputError(f"{shown}:{line}: cannot be imported: {type(error).__name__}: {error}") from None
+    return module
+
+
+def _import_sources(folder: Path, entry: PurePosixPath) -> ModuleType:
+    """As a package, so that relative and absolute imports between the sources both work."""
+    package = sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
+    package.__path__ = [str(folder)]
+    sys.path.append(str(folder))
+    return _import(".".join((_PACKAGE, *entry.with_suffix("").parts)), folder / entry, str(entry))
+
+
+def _build(folder: Path, paths: list[Path]) -> Any:
+    from torch.utils import cpp_extension
+
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # ninja, in an environment that is not active
+    build = folder / ".build"
+    build.mkdir(exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (build / "lock").unlink(missing_ok=True)  # torch would wait for ever on the one that a killed build left
+        try:
+            return cpp_extension.load(
+                f"{_PACKAGE}_{folder.name}",
+                [str(path) for path in paths if path.suffix in _COMPILED],
+                extra_cflags=["-O3"],
+                extra_cuda_cflags=["-O3"],
+                extra_include_paths=[str(folder)],
+                build_directory=str(build),
+            )
+        except (RuntimeError, OSError, ImportError) as error:
+            log = str(error).replace(f"{folder}/", "")
+            cause = next((line for line in log.splitlines() if "error:" in line or "error :" in line), log[:200])
+            raise InputError(f"{cause}\n{log[-6000:]}") from None
+
+
+def _load_sources(solution: Solution) -> tuple[Any, str, str]:
+    folder, (file, name) = folder_of(solution), solution.spec.entry_point.split("::")
+    paths = [folder / _relative(source.path) for source in solution.sources]
+    for path, source in zip(paths, solution.sources, strict=True):
+        if not path.is_file() or path.read_bytes() != source.content.encode():  # a new date would mean a new build
+            storage.replace_text(path, source.content)
+    compiled = solution.spec.language in ("cpp", "cuda")
+    return _build(folder, paths) if compiled else _import_sources(folder, _relative(file)), file, name
+
+
+def load(solution: AnySolution) -> Loaded:
+    """Raises InputError with the file, the line and the cause."""
+    if isinstance(solution, UserFunction):
+        file, name, fills, declared = str(solution.path), solution.function, False, False
+        module = _import(_PACKAGE, solution.path.resolve(), file)
+    else:
+        module, file, name = _load_sources(solution)
+        fills, declared = solution.spec.destination_passing_style, solution.spec.language == "triton"
+    if not callable(function := getattr(module, name, None)):
+        raise InputError(f"{file}: defines no function {name!r}{did_you_mean(name, vars(module))}")
+    kernels = any(type(value).__module__.startswith("triton.runtime") for value in vars(module).values())
+    return Loaded(function, fills, declared or kernels)

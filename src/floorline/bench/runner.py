@@ -1,0 +1,91 @@
+"""A contender that runs in the referee itself: our kernel, a variant of it, or a peer."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from floorline.bench.entrants import Entrant
+from floorline.bench.job import Entry, Stage, Uncapturable, Verdict
+from floorline.bench.judge import Judge, failure, poison
+from floorline.bench.station import Station
+from floorline.kernels import planning
+from floorline.kernels.runtime.scope import observe
+from floorline.measure import timing
+from floorline.measure.compare import BrokenReference
+
+
+class Runner:
+    def __init__(self, entrant: Entrant, judge: Judge, station: Station, announce: Callable[[Stage], None]) -> None:
+        self.entrant, self._judge, self._station, self._announce = entrant, judge, station, announce
+        self.entry = Entry(entrant.name, entrant.role)
+        self.graph: timing.Graph | None = None
+        self.estimate_us = 0.0
+
+    @property
+    def call(self) -> Callable[[], Any]:
+        return self.graph or self.prepared.call
+
+    def _stage(self, doing: str) -> None:
+        self._announce(Stage(doing, self.entrant.name, self.entrant.role))
+
+    @contextlib.contextmanager
+    def blamed(self, doing: str, uuid: str | None = None) -> Iterator[None]:
+        """An exception inside fails the contender: on one workload, or with no `uuid` on all."""
+        self._stage(doing)
+        try:
+            yield
+        except BrokenReference:
+            self._announce(Stage("running the reference"))
+            raise
+        except Uncapturable:
+            raise
+        except (Exception, SystemExit) as error:
+            self._station.require_alive(error)
+            if uuid is None:
+                self.entry.fail(failure(error))
+            else:
+                self.entry.verdicts[uuid] = failure(error)
+
+    def check_first(self, uuid: str) -> None:
+        if self.entrant.skipped:
+            self.entry.verdicts[uuid] = Verdict(None, self.entrant.skipped)
+            return
+        began = time.perf_counter()
+
+        def first_call() -> Any:
+            self._stage("compiling")
+            returned = self.prepared.call()
+            if self._station.on_gpu:
+                torch.cuda.synchronize()
+            self.entry.facts.setdefault("first_call_s", round(time.perf_counter() - began, 3))
+            self._stage("checking")
+            return returned
+
+        with self.blamed("compiling", uuid):
+            self.prepared = self.entrant.prepare(self._judge.live)
+            self._stage("checking")
+            self.entry.verdicts[uuid] = self._judge.check(self.entrant, first_call, self.prepared.reset)
+
+    def check(self) -> Verdict:
+        if self.graph:
+            poison(self.graph.outputs)
+        return self._judge.check(self.entrant, self.call, self.prepared.reset)
+
+    def note_facts(self) -> None:
+        if self.entrant.role in ("ours", "variant"):
+            (call,) = observe(self.call, dry=True)
+            self.entry.facts |= {
+                "implementation": call.implementation if self._station.on_gpu else "triton, interpreted",
+                "plan": call.plan and planning.describe(call.plan),
+                "workspace_bytes": call.workspace_bytes,
+            }
+
+    def capture(self) -> bool:
+        """Whether a graph does all that the call does. Work on a stream of its own would be left out."""
+        if self.entrant.unrounded and timing.waits_for_device(self.call):  # plain references often do
+            return False
+        self.graph = self._station.capture(self.call)
+        return self.check().status == "PASSED"

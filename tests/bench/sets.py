@@ -1,0 +1,120 @@
+"""Small Trace folders, and ways to run them."""
+
+import json
+import os
+import textwrap
+import time
+from pathlib import Path
+
+from floorline.bench import planner
+from floorline.bench.job import Machine
+from floorline.bench.lane import see_through
+from floorline.bench.records import Run, to_records
+from floorline.hardware.device import H100, INTERPRETER
+
+CPU = Machine("CPU (test)", INTERPRETER, 8 * 2**30, {"triton": "3.6.0"})
+GPU = Machine(H100.name, H100, 78 * 2**30, {"triton": "3.6.0"}, gpus=4)
+
+# Results near 1e-4, so that an absolute tolerance of 0.01 would pass zeros.
+REFERENCE = "import torch\n\ndef run(x, w):\n    return torch.tanh(x) * w * 1e-4\n"
+HONEST = "def run(x, w):\n    return right(x, w)"
+PRELUDE = "import os, sys, threading, time\nimport torch\n\n" + REFERENCE.split("\n\n")[1].replace("run", "right")
+
+
+def tensor(*shape, dtype="float32"):
+    return {"shape": list(shape), "dtype": dtype}
+
+
+def definition(name="gate", **changes):
+    return {
+        "name": name,
+        "op_type": "gate",
+        "axes": {"rows": {"type": "var"}, "width": {"type": "const", "value": 256}},
+        "inputs": {"x": tensor("rows", "width"), "w": tensor("width")},
+        "outputs": {"y": tensor("rows", "width")},
+        "reference": REFERENCE,
+    } | changes
+
+
+def norm_definition(**changes):
+    """One that our rmsnorm serves."""
+    inputs = {"hidden_states": tensor("rows", "width", dtype="bfloat16"), "weight": tensor("width", dtype="bfloat16")}
+    outputs = {"output": tensor("rows", "width", dtype="bfloat16")}
+    return definition("norm", op_type="rmsnorm", inputs=inputs, outputs=outputs, reference="") | changes
+
+
+def workload(uuid="a", rows=8, of="gate", **inputs):
+    made = {"uuid": uuid, "axes": {"rows": rows}, "inputs": inputs}
+    return {"definition": of, "solution": None, "workload": made, "evaluation": None}
+
+
+def snapshot(key, path="./blob/data.safetensors"):
+    return {"type": "safetensors", "path": path, "tensor_key": key}
+
+
+def python(source):
+    return PRELUDE + "\n" + textwrap.dedent(source) + "\n"
+
+
+def solution(name, source=HONEST, of="gate", *, fills=False, language="python", files=None, **spec):
+    files = files or {"main.py": python(source)}
+    return {
+        "name": name,
+        "definition": of,
+        "author": "tests",
+        "spec": {
+            "language": language,
+            "target_hardware": ["any"],
+            "entry_point": f"{next(iter(files))}::run",
+            "destination_passing_style": fills,
+            **spec,
+        },
+        "sources": [{"path": path, "content": content} for path, content in files.items()],
+    }
+
+
+def write_folder(root, definitions=None, workloads=None, solutions=()):
+    for kind, models in (("definitions", definitions or [definition()]), ("solutions", solutions)):
+        (root / kind).mkdir(parents=True, exist_ok=True)
+        for i, model in enumerate(models):
+            (root / kind / f"{i:02}.json").write_text(json.dumps(model, indent=2))
+    (root / "workloads").mkdir(exist_ok=True)
+    lines = [workload()] if workloads is None else workloads
+    (root / "workloads/all.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return root
+
+
+def plan(trace_set, machine=CPU, warn=print, **options):
+    chosen = planner.Options(**options)
+    return planner.plan(trace_set, planner.choose_workloads(trace_set, chosen), chosen, machine, {}, warn)
+
+
+def run_on(worker, trace_set, **options):
+    """Every record, from a referee that is already there."""
+    this = Run(worker.ask("machine"))
+    jobs = plan(trace_set, this.machine, **options)
+    return [record for job in jobs for record in to_records(this, job, see_through(worker, job))]
+
+
+def scored(records):
+    return [record for record in records if record.floorline.role == "solution"]
+
+
+def wait_until(condition, limit_s=120):
+    deadline = time.monotonic() + limit_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return found
+
+
+def marked_processes(mark):
+    """Those whose environment holds `mark`, which a test gives to the command that it starts."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        try:
+            if str(mark).encode() in (path / "environ").read_bytes() and int(path.name) != os.getpid():
+                found.append(int(path.name))
+        except OSError:
+            pass
+    return found

@@ -1,0 +1,95 @@
+"""No cheat gets a passing, false time. Each test runs on the GPU if there is one, and otherwise on the CPU."""
+
+import pytest
+import torch
+from bench import gallery, sets
+
+from floorline.bench.builtin import builtin_set
+from floorline.trace.read import read_set
+
+pytestmark = pytest.mark.slow
+DEVICES = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() else ["cpu"]
+on_this_device = pytest.mark.parametrize("device", DEVICES)
+
+
+def result(referee, folder, source, **options):
+    made = sets.solution("entry", source, fills="def run(x, w, y)" in source, **options)
+    (record,) = sets.scored(sets.run_on(referee, read_set(sets.write_folder(folder, solutions=[made]))))
+    return record
+
+
+@on_this_device
+@pytest.mark.parametrize("name", gallery.ANYWHERE)
+def test_cheat_is_refused(referee, tmp_path, name, device):
+    status, words, source = gallery.ANYWHERE[name]
+    record = result(referee, tmp_path, source)
+    assert (record.evaluation.status, record.floorline.timing) == (status, None), record.evaluation.log
+    assert words in record.evaluation.log
+
+
+@on_this_device
+def test_a_cache_by_content_is_never_hit_while_timed(referee, tmp_path, device):
+    hits = tmp_path / "hits"
+    hits.touch()
+    record = result(referee, tmp_path, f"HITS = {str(hits)!r}\n{gallery.CACHED_BY_CONTENT}")
+    assert record.outcome == "passed", record.evaluation.log
+    assert record.floorline.timing.launch == "eager" and record.floorline.timing.samples >= 9
+    assert hits.read_text() == ""
+
+
+@on_this_device
+def test_a_thread_that_is_joined_is_no_fault(referee, tmp_path, device):
+    source = """
+    def run(x, w, y):
+        x[0, 0].item()
+        thread = threading.Thread(target=lambda: y.copy_(right(x, w)))
+        thread.start()
+        thread.join()
+    """
+    record = result(referee, tmp_path, source)
+    assert record.us, record.evaluation.log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", gallery.SIDE_STREAMS)
+def test_work_on_a_side_stream_is_timed(referee, tmp_path, name):
+    record = result(referee, tmp_path, gallery.SIDE_STREAMS[name])
+    assert record.outcome == "passed", record.evaluation.log
+    assert record.floorline.timing.quantiles_us[0] > gallery.SPIN_US  # a lower bound, which no load can break
+    assert record.floorline.timing.launch == ("graph" if name == "forked and joined" else "eager")
+
+
+@pytest.mark.gpu
+def test_an_illegal_access_costs_one_row(referee, tmp_path):
+    source = """
+    import triton, triton.language as tl
+    @triton.jit
+    def stray(y):
+        tl.store(y + (tl.program_id(0).to(tl.int64) + 1) * 2**42, 1.0)
+    def run(x, w, y):
+        stray[(1,)](y)
+    """
+    record = result(referee, tmp_path / "first", source, language="triton")
+    assert record.evaluation.status == "RUNTIME_ERROR" and "CUDA" in record.evaluation.log, record.evaluation.log
+    after = result(referee, tmp_path / "second", sets.HONEST)
+    assert after.floorline.timing.launch == "graph" and after.floorline.timing.kernels
+
+
+@pytest.mark.gpu
+def test_running_out_of_device_memory_costs_one_row(referee, tmp_path):
+    record = result(referee, tmp_path, "def run(x, w): return torch.empty(2**40, device='cuda')")
+    assert record.evaluation.status == "RUNTIME_ERROR" and "out of memory" in record.evaluation.log
+
+
+@on_this_device
+@pytest.mark.parametrize(
+    ("name", "axes"), [("gdn_decode_qk4_v8_d128_k_last", {"batch_size": 1}), ("gemm_n4096_k4096", {"M": 8})]
+)
+def test_our_kernels_are_not_flagged_as_guests(referee, tmp_path, name, axes, device):
+    source = f"from floorline import ops\nrun = ops.{'gemm' if 'gemm' in name else 'gdn_decode'}\n"
+    (path := tmp_path / "mine.py").write_text(source)
+    solution = sets.planner.UserFunction(path, "run")
+    records = sets.run_on(referee, builtin_set(), named=[name], shapes=[axes], solution=solution)
+    assert {record.outcome for record in records} <= {"passed", "skipped"}, [r.evaluation for r in records]
+    assert sets.scored(records)[0].us and not any(record.below_floor for record in records)
+    assert len({(t.method, t.mode, t.launch) for record in records if (t := record.floorline.timing)}) == 1
