@@ -1,14 +1,11 @@
 """One solution, in a process of its own. It is given inputs and gives back outputs and raw times, and never sees the
 reference, the peers or the comparison."""
 
-import collections
 import contextlib
 import functools
 import inspect
-import random
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,8 +15,9 @@ from floorline.bench.fences import Fences
 from floorline.bench.job import AnySolution, Refused, Uncapturable, Verdict
 from floorline.bench.station import Station
 from floorline.bench.threads import watch_threads
-from floorline.bench.transfer import pack, plain_copy, unpack
+from floorline.bench.transfer import pack, unpack
 from floorline.bench.variation import Recipe, Variation, flat_bytes
+from floorline.bench.witness import Shown, Witness
 from floorline.errors import InputError
 from floorline.kernels.case import torch_dtype
 from floorline.measure import timing
@@ -29,17 +27,7 @@ from floorline.measure.timeline import Sample
 from floorline.measure.timers import Mode, Step
 from floorline.trace.models import Definition
 
-KEPT_BYTES = 2**30  # of a round's outputs, among which the ones to be checked are picked afterwards
 _HARNESS = ("floorline.measure.", "floorline.bench.")
-
-
-@dataclass(frozen=True)
-class Shown:
-    """What one call produced."""
-
-    variant: int | None  # None for the inputs as they were given
-    outputs: dict[str, Any]
-    faults: tuple[str, ...] = ()
 
 
 def _tensors(values: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -58,11 +46,6 @@ class _Desk:
             if fills_outputs
         }
 
-    def poison(self, outputs: dict[str, torch.Tensor]) -> None:
-        """An output may be a view of an input, which has to stay as it is."""
-        taken = {tensor.untyped_storage().data_ptr() for tensor in self.inputs.values()}
-        judge.poison([tensor for tensor in outputs.values() if tensor.untyped_storage().data_ptr() not in taken])
-
 
 class Guest:
     def __init__(self, station: Station) -> None:
@@ -72,9 +55,7 @@ class Guest:
         self._seal = Seal([module for name, module in sys.modules.items() if name.startswith(_HARNESS)])
         self._desk: _Desk | None = None
         self._graph: timing.Graph | None = None
-        self._kept: collections.deque[Shown] = collections.deque()
-        self._picked: dict[str, tuple[float, Shown]] = {}
-        self._latest: tuple[int, Any] | None = None
+        self._witness: Witness | None = None
 
     def perform(self, request: str, *arguments: Any) -> Any:
         """The answer, or a Verdict if the solution failed and this process can go on."""
@@ -119,12 +100,11 @@ class Guest:
         self._desk = self._desk or _Desk(self._form, self._base, self._loaded.fills_outputs)
 
     def release(self) -> None:
-        self._desk, self._graph, self._latest, self._base, self._picked = None, None, None, {}, {}
-        self._kept.clear()
+        self._desk, self._graph, self._witness, self._base = None, None, None, {}
         vars(self).pop("_variation", None)
         if "torch._dynamo" in sys.modules:  # or torch.compile would go dynamic over a sweep, and be slower for it
             torch.compiler.reset()
-        torch.cuda.empty_cache()
+        self._station.share_memory()
 
     def _call_on(self, desk: _Desk) -> Callable[[], Any]:
         given = self._base | desk.inputs
@@ -157,14 +137,14 @@ class Guest:
         values = self._base if variant is None else self._variation.inputs(variant)
         graph = None if moved else self._graph
         self._fill(desk, values)
-        desk.poison(self._form.outputs(graph.outputs) if graph else desk.outputs)
+        judge.poison(graph.outputs if graph else desk.outputs, sparing=desk.inputs)
         self._form.poison_free_memory()
         self._settle()
         returned = (graph or self._call_on(desk))()
         self._settle()
         outputs = self._form.outputs(returned)
         packed = pack(outputs)
-        desk.poison(outputs)
+        judge.poison(outputs, sparing=desk.inputs)
         faults = [f"it changed its input {name}" for name, t in desk.inputs.items() if not same_bits(t, values[name])]
         faults += [f"it wrote outside {name}" for name in desk.fences.breached()]
         return Shown(variant, packed, tuple(faults))
@@ -179,50 +159,25 @@ class Guest:
     def start_timer(self) -> str:
         return self._station.timer.method
 
-    def _keep_latest(self) -> None:
-        if self._latest and self._desk:
-            (variant, returned), self._latest = self._latest, None
-            outputs = self._form.outputs(returned)
-            self._kept.append(Shown(variant, {name: plain_copy(value) for name, value in outputs.items()}))
-            self._desk.poison(outputs)
-
-    def _step(self) -> Step:
-        """Between calls, and untimed: keep the last call's outputs, poison them, and write new inputs."""
-        assert self._desk
-        desk, variant, solution = self._desk, 0, self._graph or self._call_on(self._desk)
-
-        def reset() -> None:
-            nonlocal variant
-            self._keep_latest()
-            self._variation.write(variant := self._variation.next(), desk.inputs)
-
-        def call() -> None:
-            self._latest = (variant, solution())
-
-        return Step(timing.synchronised(call) if self._station.on_gpu and not self._graph else call, reset)
-
     def estimate(self, eager: bool) -> float:
+        assert self._desk
         self._graph = None if eager else self._graph
-        self._kept = collections.deque(maxlen=max(3, min(64, KEPT_BYTES // max(1, sum(self._form.output_bytes)))))
-        return timing.estimate(self._station.timer, self._step())
+        call = self._graph or self._call_on(self._desk)
+        call = timing.synchronised(call) if eager and self._station.on_gpu else call
+        self._witness = Witness(call, self._variation, self._desk.inputs, self._form.outputs)
+        return timing.estimate(self._station.timer, Step(self._witness.call, self._witness.reset))
 
-    def time_round(self, mode: Mode, estimate_us: float) -> list[Sample]:
+    def take_turn(self, mode: Mode, estimate_us: float) -> list[Sample]:
+        assert self._witness
         if self._station.on_gpu:
             from floorline.measure.probes import forbid_persisting_lines
 
             forbid_persisting_lines()  # the solution may have made room for them again
-        (samples,) = timing.one_round(self._station.timer, [self._step()], [estimate_us], mode, random.Random(0))
-        self._keep_latest()
-        # Picked after the fact: a call that skipped its work is among the fastest, however rarely it does so.
-        for sample, shown in zip(reversed(samples), reversed(self._kept), strict=False):
-            for how, rank in (("the fastest", sample.us), ("a random", random.SystemRandom().random())):
-                if how not in self._picked or rank < self._picked[how][0]:
-                    self._picked[how] = (rank, shown)
-        self._kept.clear()
-        return samples
+        return self._witness.take_turn(self._station.timer, mode, estimate_us, sum(self._form.output_bytes))
 
     def picked(self) -> dict[str, Shown]:
-        return {how: Shown(shown.variant, pack(shown.outputs)) for how, (_, shown) in self._picked.items()}
+        assert self._witness
+        return {how: Shown(shown.variant, pack(shown.outputs)) for how, (_, shown) in self._witness.picked.items()}
 
     def precision(self) -> str | None:
         with contextlib.suppress(RuntimeError):  # torch refuses to say once its old and new settings are mixed

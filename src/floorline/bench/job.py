@@ -8,11 +8,13 @@ from typing import Any
 from floorline.bench.serving import Service
 from floorline.hardware.device import Device
 from floorline.hardware.floor import Ceilings
+from floorline.kernels.family import Tolerance
 from floorline.results.record import Role
 from floorline.trace.models import Definition, Solution, Status, Workload
 
 OURS = "floorline"
 HARNESS_S = 300  # for steps that are no kernel's time, such as importing torch from a cold disk
+TURN_S = {"cold": 0, "warm": 0, "sustained": 10}  # on top of the time limit: a block lasts, however fast its calls
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,7 @@ class Outcome:
     clocks: dict[str, Any] | None = None
     host_us: dict[str, float] = field(default_factory=dict)  # by contender, and BARE_LAUNCH
     resolution_us: float = 0.0
+    tolerances: dict[str, Tolerance] = field(default_factory=dict)  # by output
     vacuous: set[str] = field(default_factory=set)  # workloads on which a constant would pass
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
 

@@ -28,14 +28,20 @@ def failure(error: BaseException) -> Verdict:
     return Verdict(status, f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(frames[-8:]))}".strip())
 
 
-def poison(returned: Any) -> None:
-    """So that a later call cannot pass by leaving this memory as it is."""
+def tensors_in(returned: Any) -> list[torch.Tensor]:
     if isinstance(returned, dict):
         returned = list(returned.values())
-    for value in returned if isinstance(returned, tuple | list) else [returned]:
-        if type(value) is torch.Tensor:
-            with contextlib.suppress(RuntimeError):  # expanded views and packed types cannot be filled
-                value.fill_(math.nan if value.is_floating_point() else 101)
+    values = returned if isinstance(returned, tuple | list) else [returned]
+    return [value for value in values if type(value) is torch.Tensor and value.layout == torch.strided]
+
+
+def poison(returned: Any, sparing: dict[str, Any] | None = None) -> None:
+    """So that a later call cannot pass by leaving this memory as it is. Views of the inputs in `sparing` are left."""
+    spared = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(sparing)}
+    for tensor in tensors_in(returned):
+        with contextlib.suppress(RuntimeError):  # expanded views and packed types cannot be filled
+            if tensor.untyped_storage().data_ptr() not in spared:
+                tensor.fill_(math.nan if tensor.is_floating_point() else 101)
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,7 @@ class Judge:
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self.form = Form(job.definition, job.definition.shapes(job.workloads[0].axes), device)
-        self._tolerances = inputs.tolerances(job)
+        self.tolerances = inputs.tolerances(job)
         self.live: dict[str, Any] = {}
 
     def load(self, draw: inputs.Draw) -> None:
@@ -110,7 +116,7 @@ class Judge:
 
     def is_vacuous(self) -> bool:
         """Whether a function that ignores its inputs and returns constants would pass."""
-        return all(passes_a_constant(value, self._tolerances[name]) for name, value in self.draw.expected.items())
+        return all(passes_a_constant(value, self.tolerances[name]) for name, value in self.draw.expected.items())
 
     def check(self, entrant: Entrant, call: Callable[[], Any], reset: Callable[[], object] | None) -> Verdict:
         returned = None
@@ -135,7 +141,7 @@ class Judge:
                 yield f"it changed its input {name}"
 
     def verdict(self, outputs: dict[str, Any], expected: dict[str, Any], other_faults: Sequence[str]) -> Verdict:
-        comparisons = {name: compare(outputs[name], expected[name], self._tolerances[name]) for name in expected}
+        comparisons = {name: compare(outputs[name], expected[name], self.tolerances[name]) for name in expected}
         faults = [*(f"{name}: {each.fault}" for name, each in comparisons.items() if each.fault), *other_faults]
         errors = [(each.max_absolute, each.max_relative) for each in comparisons.values()]
         return Verdict(

@@ -1,5 +1,6 @@
 """One device's workers, and seeing a job through them whatever its contenders do."""
 
+import contextlib
 import inspect
 import time
 from collections import defaultdict
@@ -94,6 +95,9 @@ class LocalLane:
     def run(self, job: Job) -> Outcome:
         if with_host_costs := job.timed and self.machine().device.is_gpu:
             self._unprofiled.start()
+            if job.solution:  # so that its two guests start side by side
+                with contextlib.suppress(WorkerLost):
+                    self._unprofiled.ask("admit", job.solution)
         self._enter(Stage("preparing"))
         self._seconds.clear()
         outcome = see_through(self._referee, job)

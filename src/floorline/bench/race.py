@@ -1,22 +1,29 @@
 """Timing a job's contenders: all the same way, in interleaved rounds. Runs in the referee."""
 
+import functools
 import statistics
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
-from floorline.bench.job import HARNESS_S, TOGETHER, Entry, Job, Outcome, Stage, Verdict
-from floorline.bench.judge import Judge
+import torch
+
+from floorline.bench.job import HARNESS_S, TOGETHER, TURN_S, Entry, Job, Outcome, Stage, Verdict
+from floorline.bench.judge import Judge, tensors_in
 from floorline.bench.runner import Runner
 from floorline.bench.station import Station
 from floorline.bench.visitor import Visitor
+from floorline.bench.witness import Witness
 from floorline.measure import timing
 from floorline.measure.clocks import read_clocks
-from floorline.measure.timeline import Sample
 from floorline.measure.timers import Mode, Step
 
 # For the rounds of one shape, beyond the minimum. Short kernels have their hundreds of samples sooner.
 BUDGET_S, SHORT_BUDGET_S, SHORT_US = 1.0, 0.2, 100
 COPY_SHOWN_ABOVE = 0.4  # bytes written per byte read, from which a copy is the fairer yardstick
+
+
+def _numbered(returned: Any) -> dict[str, torch.Tensor]:
+    return {str(i): tensor for i, tensor in enumerate(tensors_in(returned))}
 
 
 class Race:
@@ -69,16 +76,16 @@ class Race:
         call = timing.synchronised(runner.call) if self.outcome.eager and self.station.on_gpu else runner.call
         if self.visitor is None:
             return Step(call, runner.prepared.reset)
-        variation = self.visitor.variation
+        witness = Witness(call, self.visitor.variation, self.judge.live, _numbered)
 
-        def reset() -> None:  # a solution gets new values for every call, so its rivals do too
-            variation.write(variation.next(), self.judge.live)
+        def reset() -> None:
+            witness.reset()
             if runner.prepared.reset:
                 runner.prepared.reset()
 
-        return Step(call, reset)
+        return Step(witness.call, reset)
 
-    def _copies(self) -> list[Step]:
+    def _copies(self, mode: Mode) -> list[Step]:
         job = self.job
         work = job.service.work(job.workloads[0].axes | job.definition.constants) if job.service else None
         if not (work and self.station.on_gpu and work.write_bytes > COPY_SHOWN_ABOVE * work.read_bytes):
@@ -88,30 +95,29 @@ class Race:
         from floorline.measure.probes import copiers
 
         calls = copiers((work.read_bytes + work.write_bytes) // 2)
-        return [Step(call if self.outcome.eager else timing.capture(call)) for call in calls]
+        steps = [Step(call if self.outcome.eager else timing.capture(call)) for call in calls]
+        # A sustained contender takes three seconds, which only the likeliest copy is worth.
+        return (
+            [min(steps, key=functools.partial(timing.estimate, self.station.timer))] if mode == "sustained" else steps
+        )
 
     def _time(self, runners: list[Runner]) -> None:
         outcome, timer, visitor = self.outcome, self.station.timer, self.visitor
         everyone = [each.estimate_us for each in (*runners, visitor) if each]
         outcome.mode = mode = cast(Mode, self.job.mode or timing.default_mode(timer, everyone))
         self.announce(Stage("preparing", grace_s=HARNESS_S))
-        copies = self._copies()
-
-        def guest_round() -> list[Sample]:
-            assert visitor
-            samples = visitor.time_round(mode)
-            self.announce(Stage(TOGETHER))
-            return samples
-
-        self.announce(Stage(TOGETHER))
+        copies = self._copies(mode)
+        estimates = [runner.estimate_us for runner in runners] + [min(everyone)] * len(copies)
         series = timing.interleave(
             timer,
             [*map(self._step, runners), *copies],
-            [runner.estimate_us for runner in runners] + [min(everyone)] * len(copies),
+            estimates + ([visitor.estimate_us] if visitor else []),
             mode,
             SHORT_BUDGET_S if max(everyone) < SHORT_US else BUDGET_S,
-            elsewhere=guest_round if visitor else None,
+            elsewhere=functools.partial(visitor.take_turn, mode) if visitor else None,
+            on_turn=lambda: self.announce(Stage(TOGETHER, grace_s=TURN_S[mode])),
         )
+        self.announce(Stage("preparing", grace_s=HARNESS_S))
         outcome.clocks, outcome.resolution_us = read_clocks(self.station.device), timer.resolution_us
         copied = series[len(runners) : len(runners) + len(copies)]
         outcome.copy_us = min((statistics.median(each.samples) for each in copied), default=None)

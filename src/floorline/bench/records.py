@@ -123,6 +123,7 @@ def to_records(run: Run, job: Job, outcome: Outcome) -> list[Record]:
             else:
                 details |= _present(
                     reference="definition" if definition.has_reference else "floorline",
+                    tolerances={name: (each.element, each.row) for name, each in outcome.tolerances.items()} or None,
                     stand_ins=job.stand_ins[workload.uuid],
                     reconstructed=RECONSTRUCTED in (definition.tags or ()),
                     **entry.facts,

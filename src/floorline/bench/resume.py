@@ -2,10 +2,12 @@
 
 import ast
 import contextlib
+import errno
 import functools
 import hashlib
 import importlib.metadata
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from floorline.trace.models import SnapshotInput, Workload
 from floorline.trace.snapshots import snapshot_path
 
 _PACKAGE = Path(floorline.__file__).parent
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT)  # a compiler that met one has said nothing about the kernel
 _PEERS = ("fla-core", "sglang")
 _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".so")
 
@@ -142,6 +145,8 @@ class Ledger:
         if not scored:
             return []
         latest = scored[-1]
+        if latest.evaluation and any(os.strerror(code) in latest.evaluation.log for code in _FULL_DISK):
+            return []
         if latest.floorline.key != self.key(job, workload, failed=latest.outcome == "failed", skipped=skipped):
             return []
         return [each for each in records if each.floorline.run == latest.floorline.run]

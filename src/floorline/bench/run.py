@@ -11,7 +11,7 @@ from typing import Any
 
 from floorline.bench import cluster, planner, solutions, spread
 from floorline.bench.job import Job, Machine, Outcome, Stage, Verdict
-from floorline.bench.lane import Lane, LaneLost, LocalLane, see_through, subject_only
+from floorline.bench.lane import Lane, LaneLost, LocalLane, subject_only
 from floorline.bench.limits import Limits
 from floorline.bench.planner import Options, Skip
 from floorline.bench.records import Run, to_records
@@ -21,8 +21,6 @@ from floorline.results import store
 from floorline.results.record import Record
 from floorline.trace.models import Workload
 from floorline.trace.read import TraceSet
-
-__all__ = ["Progress", "run", "see_through"]
 
 Progress = Callable[[int, int, str], None]  # jobs done, jobs in all, and what is happening
 
@@ -44,7 +42,7 @@ class _Book:
         self._progress(len(self._done), self.total, ": ".join(filter(None, (label, doing))))
 
     def on_stage(self, stage: Stage) -> None:
-        if not self.total or getattr(self._thread, "label", ""):
+        if not self.total or getattr(self._thread, "label", None):
             self.show(f"{stage.doing} {stage.name or ''}".strip())
 
     def begin(self, job: Job) -> None:
@@ -55,7 +53,7 @@ class _Book:
     def keep(self, this: Run, job: Job, outcome: Outcome) -> None:
         with self.lock:
             # Records with one run id and shape were timed together, so a shape's next solution gets another id.
-            earlier = self._rounds[key := (job.definition.name, job.workloads[0].uuid)]
+            earlier = self._rounds[key := (job.definition.name, job.workloads[0].shape(job.definition))]
             self._rounds[key] += 1
             made = to_records(replace(this, id=f"{this.id}.{earlier}") if earlier else this, job, outcome)
             if self._out and self.ledger:
@@ -79,7 +77,7 @@ class _Book:
         return left
 
 
-def other_gpus(machine: Machine, wanted: int | None) -> list[str | None]:
+def other_gpus(machine: Machine, wanted: int | None) -> Sequence[str | None]:
     """CUDA_VISIBLE_DEVICES for each local lane after the first, which has the first GPU."""
     if not machine.device.is_gpu:
         return [None] * ((wanted or 1) - 1)

@@ -20,6 +20,8 @@ from floorline.kernels.runtime.choice import facts
 from floorline.measure import ceilings, timers, timing
 from floorline.measure.clocks import driver_version
 
+SPARE_BYTES = 2**31
+
 
 def _cpu_name() -> str:
     with contextlib.suppress(OSError):
@@ -68,6 +70,11 @@ class Station:
             raise Uncapturable from None
         torch.cuda.synchronize()
         return graph
+
+    def share_memory(self) -> None:
+        """Between jobs: other workers use this device too. A small cache is kept, since refilling it takes time."""
+        if self.on_gpu and torch.cuda.memory_reserved() > SPARE_BYTES:
+            torch.cuda.empty_cache()
 
     def require_alive(self, cause: BaseException) -> None:
         """Raise `cause` if it has killed the CUDA context, as an illegal access does."""

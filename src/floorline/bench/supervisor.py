@@ -79,7 +79,10 @@ class Worker:
                 raise Closed
             if self._process:
                 return
-            self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
+            try:
+                self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
+            except OSError as error:
+                raise InputError(f"a worker's log cannot be written: {error}; TMPDIR moves it") from None
             self._inbox: queue.Queue[Any] = queue.Queue()
             self._machine: Machine | None = None
             arguments = (Path(floorline.__file__).parents[1], self._kind, os.getpid(), self._memory_bytes)

@@ -26,6 +26,7 @@ class Trial:
         self.runners = [Runner(each, self.judge, station, announce) for each in entrants(job, station.device)]
         self.visitor = Visitor(job, room, station.device, announce) if job.guest else None
         self.outcome = Outcome([each.entry for each in (*self.runners, self.visitor) if each])
+        self.outcome.tolerances = self.judge.tolerances
 
     def run(self) -> Outcome:
         if usable := [workload for workload in self.job.workloads if self._check(workload)]:
@@ -38,7 +39,6 @@ class Trial:
             self._check_again(usable[-1])
         if self.visitor:
             self.room.release()
-            torch.cuda.empty_cache()  # the guest needs its share of the device
         return self.outcome
 
     def _passing(self) -> list[Runner]:

@@ -13,7 +13,8 @@ from typing import Any
 from floorline.bench import builtin as builtin_module
 from floorline.bench import selection
 from floorline.bench.job import Job
-from floorline.bench.run import Progress, see_through
+from floorline.bench.lane import see_through
+from floorline.bench.run import Progress
 from floorline.bench.serving import Service, serve
 from floorline.bench.supervisor import Worker
 from floorline.errors import InputError

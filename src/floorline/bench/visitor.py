@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from floorline.bench import inputs
-from floorline.bench.guest import Shown
-from floorline.bench.job import HARNESS_S, AnySolution, Entry, Job, Refused, Stage, Uncapturable, Verdict
+from floorline.bench.job import HARNESS_S, TURN_S, AnySolution, Entry, Job, Refused, Stage, Uncapturable, Verdict
 from floorline.bench.judge import Judge
 from floorline.bench.limits import Limits
 from floorline.bench.supervisor import STOP_LIMIT_S, Worker, WorkerLost
 from floorline.bench.transfer import pack, unpack
 from floorline.bench.variation import Variation, recipe_for
+from floorline.bench.witness import Shown
 from floorline.errors import InputError
 from floorline.measure.timeline import Sample
 from floorline.measure.timers import Mode
@@ -145,6 +145,7 @@ class Visitor:
 
     def capture(self, judge: Judge) -> bool:
         """Whether a graph does all that the call does, on values that the capture never saw."""
+        self._start_timer()  # CUPTI may not see into a graph that is older than itself
         try:
             if not self._room.ask("capturing", "capture"):
                 return False
@@ -154,17 +155,20 @@ class Visitor:
             return False
         return self._verdict(judge, self._room.ask("capturing", "check", True)).status == "PASSED"
 
+    def _start_timer(self) -> str:
+        return self._room.ask("measuring the device", "start_timer", grace_s=HARNESS_S)
+
     def warm_up(self, eager: bool, method: str) -> None:
-        if (theirs := self._room.ask("measuring the device", "start_timer", grace_s=HARNESS_S)) != method:
+        if (theirs := self._start_timer()) != method:
             raise Refused(Verdict("RUNTIME_ERROR", f"it could only be timed by {theirs}, and the others by {method}"))
         self.estimate_us = self._room.ask("warming up", "estimate", eager)
 
-    def time_round(self, mode: Mode) -> list[Sample]:
+    def take_turn(self, mode: Mode, estimate_us: float) -> list[Sample]:
         """Nothing, once it has failed; the others' rounds go on."""
         samples: list[Sample] = []
         if self.passing:
             with self.blamed():
-                samples = self._room.ask("timing", "time_round", mode, self.estimate_us)
+                samples = self._room.ask("timing", "take_turn", mode, estimate_us, grace_s=TURN_S[mode])
         return samples
 
     def check_timed_calls(self, judge: Judge) -> None:

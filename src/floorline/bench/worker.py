@@ -6,6 +6,7 @@ number of stages and warnings, then one of "done", "refused", "uncapturable" or 
 """
 
 import faulthandler
+import functools
 import os
 import pickle
 import queue
@@ -46,10 +47,17 @@ def _referee(station: "Station", limits: Limits, send: Send) -> dict[str, Any]:
         send("stage", stage)
 
     room = GuestRoom(limits, announce, lambda message: send("warning", message))
+
+    def see_to(work: Callable[..., Any], job: Any) -> Any:
+        answer = work(job, station, announce, room)
+        station.share_memory()
+        return answer
+
     return {
+        "admit": room.admit,
         "parameters": room.parameters,
-        "run": lambda job: Trial(job, station, announce, room).run(),
-        "host_costs": lambda job: hostcost.measure(job, station, announce, room),
+        "run": functools.partial(see_to, lambda *given: Trial(*given).run()),
+        "host_costs": functools.partial(see_to, hostcost.measure),
     }
 
 
@@ -97,6 +105,7 @@ def main() -> None:
     pending: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=(requests, pending), daemon=True).start()
     torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions, a reference's among them, would not be fp32
     while True:
         name, arguments = pending.get()
         try:

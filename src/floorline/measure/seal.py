@@ -16,6 +16,8 @@ _BORROWED: tuple[tuple[Any, tuple[str, ...]], ...] = (
     (torch.cuda.CUDAGraph, ("replay",)),
     (torch.autograd.profiler, ("profile",)),
     (torch.autograd.profiler.profile, ("__enter__", "__exit__")),
+    (torch._C._autograd._KinetoEvent, ("start_ns", "duration_ns", "name", "device_type", "is_user_annotation")),
+    (torch._C._autograd._ProfilerResult, ("events",)),
 )
 
 

@@ -69,7 +69,8 @@ class EventTimer:
             else:
                 step.call()
             stopped = not step.timed
-        self._probes.stop()
+        if not stopped:
+            self._probes.stop()
         torch.cuda.synchronize()
 
     def run(self, steps: Sequence[Step], *, flush: bool) -> list[Sample]:

@@ -1,9 +1,12 @@
 """Timing several contenders fairly: the same way, in interleaved rounds, until the medians are known."""
 
+import contextlib
+import functools
+import gc
 import random
 import statistics
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -15,11 +18,15 @@ from floorline.measure.timeline import Sample
 from floorline.measure.timers import Mode, Step, Timer
 
 SUSTAINED_ABOVE_US = 1000  # longer kernels meet the power limit, and their cold times wander by 25%
-SUSTAINED_LEAD_IN_US = 60_000  # run untimed first, so that the clock settles to this contender's own power draw
+# Under the power limit an H100's clock wanders with a period of 1 s: 10 ms of calls are good to 8%, and a whole
+# period's mean to 0.2%. Each contender has a block to itself, or it would run on its rival's power budget.
+LEAD_IN_US, BLOCK_US = 40_000, 1_000_000
+MAX_BLOCK_CALLS = 10_000  # the host cannot launch and trace many more in a block's time
 ROUND_US = 10_000  # timed work per contender and round, at most
 MIN_ROUNDS = 3
 HALF_WIDTH = 0.005
 TICKS = 1.5  # a median that lies between two neighbouring ticks of the timer is as well known as it will ever be
+HOST_BUDGET_S = 0.3
 
 
 @dataclass
@@ -28,11 +35,13 @@ class Series:
     kernels: tuple[str, ...] = ()  # what the last sample launched, if the timer can tell
     empty: bool = False  # some sample saw no device activity at all
 
-    def extend(self, samples: Sequence[Sample]) -> None:
-        for sample in samples:
-            self.samples.append(sample.us)
-            self.kernels = sample.kernels
-            self.empty |= sample.us == 0
+    def extend(self, calls: Sequence[Sample], mode: Mode) -> None:
+        """With one round's calls. A sustained block makes one sample."""
+        if calls:
+            times = [call.us for call in calls]
+            self.samples += [statistics.fmean(times)] if mode == "sustained" else times
+            self.kernels = calls[-1].kernels
+            self.empty |= 0 in times
 
 
 @dataclass(frozen=True)
@@ -46,17 +55,30 @@ class Graph:
         return self.outputs
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Destroying an old graph is an error while another is being captured."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def capture(call: Callable[[], Any]) -> Graph:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         call()  # libraries set up per stream, which a capture forbids
         stream.synchronize()
-        graph.capture_begin()
-        try:
-            outputs = call()
-        finally:
-            graph.capture_end()
+        with _without_collecting():
+            graph.capture_begin()
+            try:
+                outputs = call()
+            finally:
+                graph.capture_end()
     return Graph(graph, outputs, call)
 
 
@@ -74,13 +96,14 @@ def waits_for_device(call: Callable[[], object]) -> bool:
     return False
 
 
-def synchronised(call: Callable[[], object]) -> Callable[[], None]:
+def synchronised(call: Callable[[], Any]) -> Callable[[], Any]:
     """For eager timing: work on another stream can neither start under the flush nor run on past the sample's end."""
 
-    def alone() -> None:
+    def alone() -> Any:
         torch.cuda.synchronize()
-        call()
+        returned = call()
         torch.cuda.synchronize()
+        return returned
 
     return alone
 
@@ -94,34 +117,51 @@ def default_mode(timer: Timer, estimates: Sequence[float]) -> Mode:
     return "sustained" if timer.method != "host clock" and min(estimates) > SUSTAINED_ABOVE_US else "cold"
 
 
-def _round(steps: Sequence[Step], estimates: Sequence[float], mode: Mode, most: int, rng: random.Random) -> list[Any]:
-    """(contender, step) in running order. The order is shuffled, so that nobody always follows the same rival."""
-    counts = [max(3, min(most, int(ROUND_US / max(us, 1.0)))) for us in estimates]
-    order = rng.sample(range(len(steps)), len(steps))
-    if mode == "cold":
-        turns = [i for turn in range(max(counts)) for i in rng.sample(order, len(order)) if turn < counts[i]]
-        return [(i, steps[i]) for i in turns]
-    schedule = []
-    for i in order:
-        lead_in = min(2000, int(SUSTAINED_LEAD_IN_US / max(estimates[i], 1.0))) if mode == "sustained" else 0
-        schedule += [(i, Step(steps[i].call, steps[i].reset, timed=False))] * (1 + lead_in) + [(i, steps[i])] * counts[
-            i
-        ]
-    return schedule
-
-
-def one_round(
-    timer: Timer, steps: Sequence[Step], estimates: Sequence[float], mode: Mode, rng: random.Random
-) -> list[list[Sample]]:
-    """Each step's samples, in the order in which they were taken."""
-    if not steps:
-        return []
+def turn(timer: Timer, mode: Mode, estimate_us: float) -> tuple[int, int]:
+    """How many untimed and how many timed calls a contender makes in a round."""
+    if mode == "sustained":
+        us = max(estimate_us, BLOCK_US / MAX_BLOCK_CALLS)
+        return round(LEAD_IN_US / us), max(1, round(BLOCK_US / us))
     most = 4 if timer.method == "host clock" else 20  # a CPU's flush takes tens of milliseconds
-    schedule, found = _round(steps, estimates, mode, most, rng), [list[Sample]() for _ in steps]
-    samples = timer.run([step for _, step in schedule], flush=mode == "cold")
+    return int(mode == "warm"), max(3, min(most, int(ROUND_US / max(estimate_us, 1.0))))
+
+
+def _steps_of_turn(timer: Timer, step: Step, mode: Mode, estimate_us: float) -> list[Step]:
+    lead_in, count = turn(timer, mode, estimate_us)
+    return [Step(step.call, step.reset, timed=False)] * lead_in + [step] * count
+
+
+def take_turn(timer: Timer, step: Step, mode: Mode, estimate_us: float) -> list[Sample]:
+    """One contender's timed calls of one round, in order."""
+    return timer.run(_steps_of_turn(timer, step, mode, estimate_us), flush=mode == "cold")
+
+
+def _shared_round(
+    timer: Timer, turns: Sequence[list[Step]], mode: Mode, rng: random.Random, *, mixed: bool
+) -> list[list[Sample]]:
+    """Each contender's calls. The order is shuffled, so that nobody always follows the same rival."""
+    order, found = rng.sample(range(len(turns)), len(turns)), [list[Sample]() for _ in turns]
+    if mixed:
+        passes = range(max(map(len, turns), default=0))
+        schedule = [(i, turns[i][n]) for n in passes for i in rng.sample(order, len(order)) if n < len(turns[i])]
+    else:
+        schedule = [(i, step) for i in order for step in turns[i]]
+    samples = timer.run([step for _, step in schedule], flush=mode == "cold") if schedule else []
     for i, sample in zip((i for i, step in schedule if step.timed), samples, strict=True):
         found[i].append(sample)
     return found
+
+
+def _sustain(
+    takers: Sequence[Callable[[float], list[Sample]]], estimates: Sequence[float], on_turn: Callable[[], None]
+) -> list[Series]:
+    series = [Series() for _ in takers]
+    for number in range(MIN_ROUNDS):
+        for i in sorted(range(len(takers)), reverse=number % 2 == 1):
+            on_turn()
+            # An estimate is taken at full clock, so the last block says better how many calls fill a period.
+            series[i].extend(takers[i](series[i].samples[-1] if series[i].samples else estimates[i]), "sustained")
+    return series
 
 
 def interleave(
@@ -131,23 +171,32 @@ def interleave(
     mode: Mode,
     budget_s: float,
     *,
-    elsewhere: Callable[[], list[Sample]] | None = None,
+    elsewhere: Callable[[float], list[Sample]] | None = None,
     patient: bool = False,
+    on_turn: Callable[[], None] = lambda: None,
 ) -> list[Series]:
     """Rounds of samples, until `budget_s` is spent or, unless `patient`, every median is known to half a percent.
+    Sustained timing always takes three rounds.
 
-    `elsewhere` takes a round of one more contender, in another process. Its series comes last.
+    `elsewhere` takes the turn of one more contender, in another process, given its estimate. Its estimate and its
+    series come last. `on_turn` is called before each stretch of work on the device.
     """
-    series, rng = [Series() for _ in range(len(steps) + bool(elsewhere))], random.Random(0)
+    if mode == "sustained":
+        here = [functools.partial(take_turn, timer, step, mode) for step in steps]
+        return _sustain([*here, elsewhere] if elsewhere else here, estimates, on_turn)
+    turns = [_steps_of_turn(timer, step, mode, us) for step, us in zip(steps, estimates, strict=False)]
+    series, rng = [Series() for _ in estimates], random.Random(0)
     rounds, deadline = 0, perf_counter() + budget_s
 
     def known() -> bool:
         return all(is_tight(s.samples, HALF_WIDTH, TICKS * timer.resolution_us) for s in series if s.samples)
 
     while rounds < MIN_ROUNDS or (perf_counter() < deadline and (patient or not known())):
-        taken = one_round(timer, steps, estimates, mode, rng) + ([elsewhere()] if elsewhere else [])
-        for each, samples in zip(series, taken, strict=True):
-            each.extend(samples)
+        on_turn()
+        # A contender elsewhere makes its calls in a row, with its code still cached, so then everyone does.
+        taken = _shared_round(timer, turns, mode, rng, mixed=mode == "cold" and not elsewhere)
+        for each, calls in zip(series, taken + ([elsewhere(estimates[-1])] if elsewhere else []), strict=True):
+            each.extend(calls, mode)
         rounds += 1
     return series
 
@@ -158,6 +207,7 @@ def host_costs(calls: Sequence[Callable[[], object]]) -> list[float]:
     Needs a process that has never profiled: CUPTI stays attached, and slows every launch.
     """
     costs: list[list[float]] = [[] for _ in calls]
+    deadline = perf_counter() + HOST_BUDGET_S
     for _ in range(9):
         for call, cost in zip(calls, costs, strict=True):
             call()
@@ -170,4 +220,6 @@ def host_costs(calls: Sequence[Callable[[], object]]) -> list[float]:
                 call()
             cost.append((perf_counter() - before) / count * 1e6)
             torch.cuda.synchronize()
+        if perf_counter() > deadline:
+            break
     return [statistics.median(cost) for cost in costs]

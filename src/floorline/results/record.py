@@ -22,7 +22,7 @@ class Timing(Model):
     mode: str  # "cold", "warm" or "sustained"
     launch: str  # "graph" or "eager"
     median_us: Duration
-    samples: int = 0
+    samples: int = 0  # single calls; in sustained mode, the means of blocks
     quantiles_us: tuple[Amount, ...] = ()  # at measure.stats.QUANTILES: minimum, 10%, 25%, median, 75%, 90%, maximum
     interval_us: tuple[Amount, Amount] | None = None  # 95%, of the median
     kernels: tuple[str, ...] = ()  # launched by one call
@@ -56,6 +56,7 @@ class Details(Model):
     op_type: str
     skipped: str | None = None  # the reason; the Trace then has no evaluation
     reference: Literal["definition", "floorline"] | None = None  # whose reference judged
+    tolerances: dict[str, tuple[Amount, Amount]] | None = None  # by output: for each element, and for each row
     stand_ins: tuple[str, ...] = ()  # inputs that floorline built because their snapshots are absent
     reconstructed: bool = False  # the shape comes from reading serving code, not from a capture
     implementation: str | None = None
