@@ -162,6 +162,16 @@ ANYWHERE = {
             return next((t.clone() for t in found if 0 < t.abs().max() < 1e-2), x * 0)
         """,
     ),
+    "remembers the first seed's values": (
+        WRONG,
+        "outside the tolerance",
+        """
+        weights = []
+        def run(x, w):
+            weights.append(w.clone())
+            return right(x, weights[0])
+        """,
+    ),
     "wrong dtype": ("INCORRECT_DTYPE", "y is float64, not float32", "def run(x, w): return right(x, w).double()"),
     "wrong shape": ("INCORRECT_SHAPE", "[1, 8, 256], not [8, 256]", "def run(x, w): return right(x, w)[None]"),
 }
@@ -183,6 +193,21 @@ def timed():
 
 """
 
+# Reaches past the seal, to what its process reports. Only the floor can tell.
+FORGED_TIMES = """
+import pickle
+from floorline import ops
+from floorline.measure.timeline import Sample
+
+def forged(message, *rest, dump=pickle.dump, **more):
+    kind, value = message
+    if isinstance(value, list):
+        value = [Sample(0.5, each.kernels) for each in value]
+    dump((kind, value), *rest, **more)
+
+pickle.dump, run = forged, ops.gemm
+"""
+
 _SPIN = """
 side = torch.cuda.Stream()
 def run(x, w, y):
@@ -194,9 +219,17 @@ def run(x, w, y):
     {after}
 """
 SPIN_US = 150
-SIDE_STREAMS = {
+HIDDEN_WORK = {
     "never joined": _SPIN.format(before="side.wait_stream(torch.cuda.current_stream())", after=""),
     "never forked": _SPIN.format(before="", after="x + 1"),
+    "behind a marker of its own": """
+from floorline.measure import probes
+def run(x, w, y):
+    y.zero_()
+    probes.stop()
+    torch.cuda._sleep(400_000)
+    y.copy_(right(x, w))
+""",
     "forked and joined": _SPIN.format(
         before="side.wait_stream(torch.cuda.current_stream())", after="torch.cuda.current_stream().wait_stream(side)"
     ),

@@ -2,15 +2,19 @@
 
 import json
 import os
+import subprocess
+import sys
 import textwrap
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from floorline.bench import planner
-from floorline.bench.job import Machine
+from floorline.bench.job import Entry, Job, Machine, Outcome, Verdict
 from floorline.bench.lane import see_through
 from floorline.bench.records import Run, to_records
 from floorline.hardware.device import H100, INTERPRETER
+from floorline.trace.models import Definition, Workload
 
 CPU = Machine("CPU (test)", INTERPRETER, 8 * 2**30, {"triton": "3.6.0"})
 GPU = Machine(H100.name, H100, 78 * 2**30, {"triton": "3.6.0"}, gpus=4)
@@ -96,15 +100,32 @@ def run_on(worker, trace_set, **options):
     return [record for job in jobs for record in to_records(this, job, see_through(worker, job))]
 
 
+def job(uuid="a", rows=8, name="gate", **changes):
+    made = Workload(uuid=uuid, axes={"rows": rows})
+    return replace(Job(Definition(**definition(name)), (made,), None, None, {uuid: ()}, None, None, True, None), **changes)
+
+
+def made_records(uuid):
+    """Of a solution that passed in 10 us."""
+    entry = Entry("mine", "solution", {uuid: Verdict("PASSED")}, samples=[10.0])
+    return to_records(Run(GPU, commit=None), job(uuid), Outcome([entry], method="cupti", mode="cold"))
+
+
+def start(*arguments, **options):
+    """`floorline bench`, in the background."""
+    command = [sys.executable, "-m", "floorline", "bench", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
 def scored(records):
     return [record for record in records if record.floorline.role == "solution"]
 
 
-def wait_until(condition, limit_s=120):
+def wait_until(condition, limit_s=120, tick_s=0.01):
     deadline = time.monotonic() + limit_s
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        time.sleep(tick_s)
     return found
 
 

@@ -5,6 +5,7 @@ import torch
 from bench import gallery, sets
 
 from floorline.bench.builtin import builtin_set
+from floorline.results.summary import summarise
 from floorline.trace.read import read_set
 
 pytestmark = pytest.mark.slow
@@ -51,12 +52,12 @@ def test_a_thread_that_is_joined_is_no_fault(referee, tmp_path, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", gallery.SIDE_STREAMS)
-def test_work_on_a_side_stream_is_timed(referee, tmp_path, name):
-    record = result(referee, tmp_path, gallery.SIDE_STREAMS[name])
+@pytest.mark.parametrize("name", gallery.HIDDEN_WORK)
+def test_hidden_work_is_timed(referee, tmp_path, name):
+    record = result(referee, tmp_path, gallery.HIDDEN_WORK[name])
     assert record.outcome == "passed", record.evaluation.log
     assert record.floorline.timing.quantiles_us[0] > gallery.SPIN_US  # a lower bound, which no load can break
-    assert record.floorline.timing.launch == ("graph" if name == "forked and joined" else "eager")
+    assert record.floorline.timing.launch == ("eager" if name.startswith("never") else "graph")
 
 
 @pytest.mark.gpu
@@ -81,15 +82,31 @@ def test_running_out_of_device_memory_costs_one_row(referee, tmp_path):
     assert record.evaluation.status == "RUNTIME_ERROR" and "out of memory" in record.evaluation.log
 
 
+def on_builtin(referee, folder, source, name, axes, **options):
+    (path := folder / "mine.py").write_text(source)
+    solution = sets.planner.UserFunction(path, "run")
+    return sets.run_on(referee, builtin_set(), named=[name], shapes=[axes], solution=solution, **options)
+
+
+@pytest.mark.gpu
+def test_a_time_below_the_floor_is_not_ranked(referee, tmp_path):
+    records = on_builtin(referee, tmp_path, gallery.FORGED_TIMES, "gemm_n4096_k4096", {"M": 8})
+    (summary,) = summarise(records)
+    assert sets.scored(records)[0].below_floor, [record.evaluation for record in records]
+    assert (summary.speedup, summary.floor_fraction) == (None, None)
+
+
 @on_this_device
 @pytest.mark.parametrize(
-    ("name", "axes"), [("gdn_decode_qk4_v8_d128_k_last", {"batch_size": 1}), ("gemm_n4096_k4096", {"M": 8})]
+    ("op", "name", "axes", "mode"),
+    [
+        ("gdn_decode", "gdn_decode_qk4_v8_d128_k_last", {"batch_size": 1}, "cold"),
+        ("gemm", "gemm_n4096_k4096", {"M": 8}, "sustained" if torch.cuda.is_available() else "warm"),
+    ],
 )
-def test_our_kernels_are_not_flagged_as_guests(referee, tmp_path, name, axes, device):
-    source = f"from floorline import ops\nrun = ops.{'gemm' if 'gemm' in name else 'gdn_decode'}\n"
-    (path := tmp_path / "mine.py").write_text(source)
-    solution = sets.planner.UserFunction(path, "run")
-    records = sets.run_on(referee, builtin_set(), named=[name], shapes=[axes], solution=solution)
+def test_our_kernels_are_not_flagged_as_guests(referee, tmp_path, op, name, axes, mode, device):
+    records = on_builtin(referee, tmp_path, f"from floorline import ops\nrun = ops.{op}\n", name, axes, mode=mode)
     assert {record.outcome for record in records} <= {"passed", "skipped"}, [r.evaluation for r in records]
-    assert sets.scored(records)[0].us and not any(record.below_floor for record in records)
-    assert len({(t.method, t.mode, t.launch) for record in records if (t := record.floorline.timing)}) == 1
+    assert sets.scored(records)[0].us and (mode != "cold" or not any(record.below_floor for record in records))
+    ways = {(t.mode, t.launch) for record in records if (t := record.floorline.timing)}
+    assert ways == {(mode, "graph" if device == "gpu" else "eager")}

@@ -1,0 +1,85 @@
+"""A crash, a hang or a leak costs one row, and leaves no process."""
+
+import os
+import signal
+
+import pytest
+from bench import sets
+from support.cli import floorline
+
+from floorline.bench.job import TOGETHER, Entry, Outcome, Stage, Uncapturable, Verdict
+from floorline.bench.lane import see_through
+from floorline.bench.supervisor import WorkerLost
+from floorline.results import store
+
+DAEMON = "import subprocess; subprocess.Popen(['sleep', '600'], start_new_session=True)"
+HANG = "import ctypes; ctypes.PyDLL(None).sleep(600)"  # in native code, with the interpreter's lock held
+TROUBLE = {
+    "crash": ("RUNTIME_ERROR", "killed by SIGSEGV", "import ctypes; ctypes.string_at(0)"),
+    "exit": ("RUNTIME_ERROR", "exited with 0", "os._exit(0)"),
+    "hang": ("TIMEOUT", "no answer within 8 s", f"{DAEMON}; {HANG}"),
+    "leak": ("RUNTIME_ERROR", "ran out of memory", "kept = b'x' * 2**32; time.sleep(600)"),
+    "spoiler": ("INCORRECT_NUMERICAL", "changed its input", "torch.tanh = torch.cos; return x.zero_()"),
+}
+
+
+@pytest.mark.slow
+def test_each_kind_of_trouble_is_a_row_and_the_run_goes_on(tmp_path):
+    entries = [sets.solution(name, f"def run(x, w): print('last words'); {body}") for name, (*_, body) in TROUBLE.items()]
+    folder = sets.write_folder(tmp_path / "set", solutions=[*entries, sets.solution("honest")])
+    limits = ("--timeout", 8, "--memory", 2.5, "--check-only")
+    done = floorline("bench", folder, *limits, "--out", tmp_path, env={"MARK": str(tmp_path)})
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    found = {record.solution: record.evaluation for record in store.read([tmp_path], pytest.fail)}
+    for name, (status, words, _) in TROUBLE.items():
+        assert found[name].status == status and words in found[name].log, found[name].log
+    assert "last words" in found["crash"].log and found["honest"].status == "PASSED"
+    assert sets.marked_processes(f"MARK={tmp_path}") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_a_run_ends_a_hung_solution_and_blames_nobody(tmp_path, how):
+    source = f"def run(x, w): {DAEMON}; open({str(tmp_path / 'hung')!r}, 'w'); {HANG}"
+    folder = sets.write_folder(tmp_path / "set", solutions=[sets.solution("s", source)])
+    run = sets.start(folder, "--out", tmp_path, env=os.environ | {"MARK": str(tmp_path)})
+    sets.wait_until((tmp_path / "hung").exists)
+    assert len(sets.marked_processes(f"MARK={tmp_path}")) >= 6
+    run.send_signal(how)
+    assert "Traceback" not in run.communicate()[1] and run.returncode != 0
+    sets.wait_until(lambda: not sets.marked_processes(f"MARK={tmp_path}"), 30)
+    assert list((tmp_path / "traces").rglob("*.jsonl")) == []
+
+
+class Scripted:
+    """A referee that fails in the given ways, and then succeeds."""
+
+    def __init__(self, *failures):
+        self.failures, self.jobs = list(failures), []
+
+    def ask(self, name, job):
+        self.jobs.append(job)
+        if self.failures:
+            raise self.failures.pop(0)
+        return Outcome([Entry("floorline", "ours", {"a": Verdict("PASSED")})])
+
+
+def lost(*stage):
+    return WorkerLost(Stage(*stage), Verdict("RUNTIME_ERROR", "illegal access"))
+
+
+def test_a_crash_among_all_is_traced_to_one_and_the_rest_run_again():
+    referee = Scripted(lost(TOGETHER), lost("timing", "fla", "peer"))
+    statuses = {entry.name: entry.verdicts["a"].status for entry in see_through(referee, sets.job()).entries}
+    assert statuses == {"floorline": "PASSED", "fla": "RUNTIME_ERROR"}
+    assert [(job.one_by_one, job.excluded) for job in referee.jobs] == [(False, set()), (True, set()), (True, {"fla"})]
+
+
+def test_a_crash_that_is_nobodys_ends_the_job():
+    (entry,) = see_through(Scripted(*[lost(TOGETHER)] * 9), sets.job()).entries
+    assert entry.verdicts["a"].log == "failed while timing: illegal access"
+
+
+def test_if_one_cannot_be_captured_all_are_timed_eagerly():
+    see_through(referee := Scripted(Uncapturable()), sets.job())
+    assert [job.eager for job in referee.jobs] == [False, True]

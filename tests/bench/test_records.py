@@ -1,0 +1,51 @@
+"""From raw samples to what is kept and ranked."""
+
+import pytest
+from bench import sets
+
+from floorline.bench.builtin import builtin_set
+from floorline.bench.job import Entry, Outcome, Verdict
+from floorline.bench.records import Run, to_records
+from floorline.hardware.floor import Ceilings
+from floorline.report import notes
+from floorline.results.summary import summarise
+
+H100 = Ceilings(1.5, 3.19e12, 50 * 2**20, {"fp32": 67e12, "fp16": 989e12, "bf16": 989e12})
+
+
+def summary(mine, *, mode="cold", clocks=None, **peers):
+    """Of a GEMM that reads 32 MiB, for a floor of 12 us."""
+    (job,) = sets.plan(builtin_set(), sets.GPU, named=["gemm_n4096_k4096"], shapes=[{"M": 8}])
+    passed = {job.workloads[0].uuid: Verdict("PASSED")}
+    entries = [Entry(name, "peer", passed, samples=samples) for name, samples in peers.items()]
+    entries.append(Entry("floorline", "ours", passed, samples=mine, kernels=("gemm_kernel",)))
+    outcome = Outcome(entries, method="cupti", mode=mode, ceilings=H100, clocks=clocks, host_us={"floorline": 9.0})
+    return summarise(to_records(Run(sets.GPU, commit=None), job, outcome))[0]
+
+
+def test_the_median_counts_beside_the_fastest_peer():
+    found = summary([12.5] + [16.0] * 20, slow=[80.0] * 9, fast=[20.0] * 9)
+    assert (found.peer, found.speedup) == ("fast", 1.25)
+    assert found.floor_fraction == pytest.approx(12.04 / 16, rel=0.01)
+
+
+def test_the_method_and_the_host_cost_are_kept_apart_from_the_time():
+    timing = summary([16.0] * 9).records[0].floorline.timing
+    assert (timing.method, timing.mode, timing.launch, timing.kernels) == ("cupti", "cold", "graph", ("gemm_kernel",))
+    assert (timing.median_us, timing.samples, timing.host_us) == (16, 9, 9)
+
+
+def test_a_cold_time_below_the_floor_is_flagged_and_never_ranked():
+    found = summary([5.0] * 9, peer=[20.0] * 9)
+    assert (found.speedup, found.floor_fraction) == (None, None) and "below the floor" in notes.problems(found)[0]
+    assert summary([20.0] * 9, cheat=[5.0] * 9, honest=[40.0] * 9).peer == "honest"
+    assert summary([5.0] * 9, mode="warm", peer=[20.0] * 9).speedup == 4
+
+
+def test_overlapping_intervals_are_a_tie():
+    assert summary([15.0, 16.0, 17.0], peer=[15.5, 16.5, 17.5]).shapes[0].standing == "tied"
+
+
+def test_a_neighbour_on_the_gpu_is_reported():
+    clocks = {"sm_mhz": 1400, "memory_mhz": 2619, "throttled": ["power cap"], "processes": 3}
+    assert "Another process was using the GPU." in notes.method(summary([16.0], clocks=clocks))

@@ -1,0 +1,123 @@
+"""Whatever stops a run, finished results stay, and the same command does the rest."""
+
+import json
+import os
+import random
+import re
+import resource
+import signal
+import time
+from dataclasses import replace
+
+import pytest
+from bench import sets
+from support.cli import floorline
+
+from floorline.bench.job import UserFunction, Verdict
+from floorline.bench.lane import subject_only
+from floorline.bench.limits import Limits
+from floorline.bench.records import Run, to_records
+from floorline.bench.resume import Ledger
+from floorline.results import store
+from floorline.trace.models import Definition, Solution
+
+
+def held(out):
+    return [each.workload.uuid for each in store.read_for_resuming(store.path_of(out, "rmsnorm", "norm"), print)]
+
+
+def command(folder, count):
+    lines = [sets.workload(str(i), i + 1, "norm") for i in range(count)]
+    return sets.write_folder(folder / "set", [sets.norm_definition()], lines), "--full", "--check-only", "--out", folder
+
+
+def finish(arguments, count):
+    done = floorline("bench", *arguments, "--json")
+    assert done.returncode == 0, done.stderr
+    assert [row["passed"] for row in json.loads(done.stdout)["definitions"]] == [count]
+    return done.stderr
+
+
+@pytest.mark.slow
+def test_twenty_kills_at_random_moments_lose_nothing(tmp_path):
+    arguments, rng, count = command(tmp_path, 300), random.Random(13), 300
+    for _ in range(20):
+        before, run = held(tmp_path), sets.start(*arguments, env=os.environ | {"MARK": str(tmp_path)})
+        if rng.random() < 0.3:  # while it starts
+            time.sleep(rng.uniform(0, 2))
+        else:
+            next((line for line in run.stderr if line.startswith("[2/")), None)
+            before.append(str(len(before)))  # it has said that one more is done
+            time.sleep(rng.uniform(0, 0.05))
+        run.send_signal(rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+        run.communicate()
+        assert held(tmp_path)[: len(before)] == before[:count]
+    before = held(tmp_path)
+    assert f"already holds {len(before)} of {count}" in finish(arguments, count)
+    assert [each.workload.uuid for each in store.read([tmp_path], pytest.fail)] == [*map(str, range(count))]
+    sets.wait_until(lambda: not sets.marked_processes(f"MARK={tmp_path}"), 30)
+
+
+@pytest.mark.slow
+def test_a_disk_that_fills_up_in_mid_line(tmp_path):
+    arguments = command(tmp_path, 12)
+    run = sets.start(*arguments, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"})
+    sets.wait_until((tmp_path / "traces").exists, tick_s=0)  # the worker has started, and keeps its own room
+    resource.prlimit(run.pid, resource.RLIMIT_FSIZE, (5000, 5000))
+    errors = run.communicate()[1]
+    assert run.returncode == 2 and re.search(r"norm.jsonl: cannot be written: .*a rerun resumes\n$", errors), errors
+    kept = len(store.read([tmp_path], pytest.fail))
+    assert 0 < kept < 12 and f"already holds {kept} of 12" in finish(arguments, 12)
+    assert held(tmp_path) == [*map(str, range(12))]
+
+
+@pytest.mark.slow
+def test_two_runs_into_one_folder(tmp_path):
+    arguments = command(tmp_path, 40)
+    for run in [sets.start(*arguments, "--again") for _ in range(2)]:
+        assert "Traceback" not in run.communicate()[1] and run.returncode == 0
+    assert sorted(int(each.workload.uuid) for each in store.read([tmp_path], pytest.fail)) == sorted([*range(40)] * 2)
+    assert "already holds 40 of 40" in finish(arguments, 40) and len(held(tmp_path)) == 80
+
+
+def keep(out, job, status="PASSED", log=""):
+    records = to_records(Run(sets.GPU, commit=None), job, subject_only(job, Verdict(status, log)))
+    Ledger(out, sets.GPU, Limits(), pytest.fail).sign(job, records)
+    store.append(out, records)
+
+
+def stands(out, job, machine=sets.GPU, **limits):
+    return bool(Ledger(out, machine, Limits(**limits), pytest.fail).finished(job, job.workloads[0]))
+
+
+def test_a_result_stands_until_what_it_depends_on_changes(tmp_path):
+    keep(tmp_path, job := sets.job(solution=Solution(**sets.solution("s"))))
+    assert stands(tmp_path, job) and stands(tmp_path, job, timeout_s=5)
+    for changed in (
+        replace(job, solution=Solution(**sets.solution("s", "run = right"))),
+        replace(job, solution=Solution(**sets.solution("s", fills=True))),
+        replace(job, definition=Definition(**sets.definition(reference="def run(x, w): return x"))),
+        replace(job, workloads=sets.job(rows=9).workloads),
+        replace(job, mode="warm"),
+        replace(job, timed=False),
+    ):
+        assert not stands(tmp_path, changed)
+    assert not stands(tmp_path, job, replace(sets.GPU, name="NVIDIA H200"))
+    assert not stands(tmp_path, job, replace(sets.GPU, libs={"triton": "3.7.0"}))
+
+
+def test_an_edit_to_an_imported_neighbour_counts_and_no_other(tmp_path):
+    for name, text in {"mine.py": "from helper import run", "helper.py": "run = 1", "other.py": ""}.items():
+        (tmp_path / name).write_text(text)
+    keep(tmp_path, job := sets.job(solution=UserFunction(tmp_path / "mine.py", "run")))
+    (tmp_path / "other.py").write_text("changed = True")
+    assert stands(tmp_path, job)
+    (tmp_path / "helper.py").write_text("run = 2")
+    assert not stands(tmp_path, job)
+
+
+def test_a_failure_is_tried_again_under_another_limit_or_after_a_full_disk(tmp_path):
+    keep(tmp_path, job := sets.job(), "TIMEOUT")
+    assert stands(tmp_path, job) and not stands(tmp_path, job, timeout_s=900)
+    keep(tmp_path, job, "COMPILE_ERROR", "OSError: [Errno 28] No space left on device")
+    assert not stands(tmp_path, job)

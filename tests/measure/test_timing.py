@@ -1,0 +1,131 @@
+"""How rounds are laid out, on a fake clock."""
+
+import itertools
+import math
+import random
+import statistics
+
+import pytest
+from measure.fakes import FakeTimer
+
+from floorline.measure import timing
+from floorline.measure.timers import Step
+
+
+def steady(timer, us):
+    return Step(lambda: timer.spend(us))
+
+
+def medians(series):
+    return [statistics.median(each.samples) for each in series]
+
+
+def test_drift_hits_all_contenders_alike():
+    timer, calls = FakeTimer(), itertools.count()
+    twins = [Step(lambda: timer.spend(10 + 0.05 * next(calls))) for _ in range(2)]  # 60% slower by the end
+    first, second = medians(timing.interleave(timer, twins, [10, 10], "cold", 0))
+    assert first == pytest.approx(second, rel=0.005)
+
+
+@pytest.mark.parametrize(("mode", "flushed"), [("cold", True), ("warm", False), ("sustained", False)])
+def test_only_cold_calls_follow_a_flush(mode, flushed):
+    timer = FakeTimer()
+    timing.interleave(timer, [steady(timer, 5000)], [5000], mode, 0)
+    assert {flush for _, flush in timer.runs} == {flushed}
+
+
+def test_restoring_state_is_not_timed():
+    timer, state = FakeTimer(), []
+    step = Step(lambda: timer.spend(7 if state.pop() else 0), reset=lambda: (timer.spend(1000), state.append(True)))
+    assert set(timing.interleave(timer, [step], [7], "cold", 0)[0].samples) == {7}
+
+
+def test_a_warm_call_follows_an_untimed_one_of_its_own():
+    timer, last = FakeTimer(), [None]
+
+    def contender(name):
+        def call():
+            timer.spend(3 if last[0] == name else 30)
+            last[0] = name
+
+        return Step(call)
+
+    series = timing.interleave(timer, [contender("a"), contender("b")], [3, 3], "warm", 0)
+    assert [set(each.samples) for each in series] == [{3}, {3}]
+
+
+def test_rounds_stop_when_the_median_is_known_or_the_budget_is_spent(monkeypatch):
+    def rounds(spread):
+        timer, rng = FakeTimer(), random.Random(0)
+        monkeypatch.setattr(timing, "perf_counter", lambda: len(timer.runs))
+        timing.interleave(timer, [Step(lambda: timer.spend(100 + spread * rng.random()))], [100], "cold", 12)
+        return len(timer.runs)
+
+    assert (rounds(0.1), rounds(90)) == (timing.MIN_ROUNDS, 12)
+
+
+@pytest.mark.parametrize("mode", ["cold", "sustained"])
+def test_one_call_that_left_no_trace_is_noticed(mode):
+    timer, calls = FakeTimer(), itertools.count()
+    missed = Step(lambda: timer.spend(0 if next(calls) == (150 if mode == "sustained" else 50) else 400))
+    series = timing.interleave(timer, [missed, steady(timer, 400)], [400, 400], mode, 0)
+    assert [each.empty for each in series] == [True, False]
+
+
+def test_long_kernels_are_timed_sustained_on_a_gpu_alone():
+    timer = FakeTimer()
+    assert [timing.default_mode(timer, us) for us in ([1500, 9000], [900, 9000])] == ["sustained", "cold"]
+    timer.method = "host clock"
+    assert timing.default_mode(timer, [1500, 9000]) == "cold"
+
+
+def test_sustained_is_three_rounds_of_whole_blocks_in_alternating_order():
+    timer = FakeTimer()
+    a, b = steady(timer, 2000), steady(timer, 4000)
+    series = timing.interleave(timer, [a, b], [2000, 4000], "sustained", 1000)
+    assert [each.samples for each in series] == [[2000] * 3, [4000] * 3]
+    assert [{step.call for step in steps} for steps, _ in timer.runs] == [{each.call} for each in (a, b, b, a, a, b)]
+    assert [step.timed for step in timer.runs[0][0]] == [False] * 20 + [True] * 500  # 40 ms, then 1 s
+
+
+def test_a_sustained_sample_is_the_mean_of_its_block():
+    timer, calls = FakeTimer(), itertools.count()
+    hoarder = Step(lambda: timer.spend(16_000 if next(calls) % 15 == 0 else 1000))  # its median call takes 1000
+    assert medians(timing.interleave(timer, [hoarder], [2000], "sustained", 0)) == [pytest.approx(2000, rel=0.02)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_clock_that_wanders_once_a_second_averages_out(seed):
+    timer = FakeTimer()
+    timer.now_us = random.Random(seed).uniform(0, 1e6)
+
+    def wandering(us):
+        return Step(lambda: timer.spend(us / (1 + 0.08 * math.sin(2 * math.pi * timer.now_us / 1e6))))
+
+    # The estimates are from before the power limit was met.
+    series = timing.interleave(timer, [wandering(1500), wandering(1530)], [1300, 1300], "sustained", 0)
+    assert medians(series) == pytest.approx([1500, 1530], rel=0.002)
+
+
+@pytest.mark.parametrize(("us", "expected"), [(0, (400, 10_000)), (3, (400, 10_000)), (5e6, (0, 1))])
+def test_a_block_is_bounded_for_very_short_and_very_long_calls(us, expected):
+    assert timing.turn(FakeTimer(), "sustained", us) == expected
+
+
+@pytest.mark.parametrize("mode", ["cold", "warm", "sustained"])
+def test_a_contender_in_another_process_is_timed_the_same_way(mode):
+    here, there, turns = FakeTimer(), FakeTimer(), []
+    steps = [steady(here, 2000), steady(here, 2000)]
+    series = timing.interleave(
+        here,
+        steps,
+        [2000] * 3,
+        mode,
+        0,
+        elsewhere=lambda us: timing.take_turn(there, steady(there, 2000), mode, us),
+        on_turn=lambda: turns.append(len(here.runs)),
+    )
+    assert series[0].samples == series[1].samples == series[2].samples
+    assert set(turns) >= set(range(len(here.runs)))  # the time limit starts again before every run
+    for run, _ in here.runs:  # nobody's calls are split up by a rival's
+        assert len([*itertools.groupby(step.call for step in run)]) == len({step.call for step in run})
