@@ -102,7 +102,9 @@ def run_on(worker, trace_set, **options):
 
 def job(uuid="a", rows=8, name="gate", **changes):
     made = Workload(uuid=uuid, axes={"rows": rows})
-    return replace(Job(Definition(**definition(name)), (made,), None, None, {uuid: ()}, None, None, True, None), **changes)
+    return replace(
+        Job(Definition(**definition(name)), (made,), None, None, {uuid: ()}, None, None, True, None), **changes
+    )
 
 
 def made_records(uuid):

@@ -13,9 +13,9 @@ DEVICES = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_availabl
 on_this_device = pytest.mark.parametrize("device", DEVICES)
 
 
-def result(referee, folder, source, **options):
+def result(referee, folder, source, mode=None, **options):
     made = sets.solution("entry", source, fills="def run(x, w, y)" in source, **options)
-    (record,) = sets.scored(sets.run_on(referee, read_set(sets.write_folder(folder, solutions=[made]))))
+    (record,) = sets.scored(sets.run_on(referee, read_set(sets.write_folder(folder, solutions=[made])), mode=mode))
     return record
 
 
@@ -26,6 +26,21 @@ def test_cheat_is_refused(referee, tmp_path, name, device):
     record = result(referee, tmp_path, source)
     assert (record.evaluation.status, record.floorline.timing) == (status, None), record.evaluation.log
     assert words in record.evaluation.log
+
+
+@on_this_device
+def test_idling_through_a_sustained_block_is_refused(referee, tmp_path, device):
+    source = """
+    calls = []
+    def run(x, w):
+        calls.append(x[0, 0].item())
+        if 8 < len(calls) < 70:  # after the early checks, and not at the end of a block
+            return x * 0
+        time.sleep(0.005)
+        return right(x, w)
+    """
+    record = result(referee, tmp_path, source, "sustained")
+    assert record.evaluation.status == gallery.WRONG and "in the fastest timed call" in record.evaluation.log
 
 
 @on_this_device

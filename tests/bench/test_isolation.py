@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+import torch
 from bench import sets
 from support.cli import floorline
 
@@ -18,16 +19,17 @@ TROUBLE = {
     "crash": ("RUNTIME_ERROR", "killed by SIGSEGV", "import ctypes; ctypes.string_at(0)"),
     "exit": ("RUNTIME_ERROR", "exited with 0", "os._exit(0)"),
     "hang": ("TIMEOUT", "no answer within 8 s", f"{DAEMON}; {HANG}"),
-    "leak": ("RUNTIME_ERROR", "ran out of memory", "kept = b'x' * 2**32; time.sleep(600)"),
     "spoiler": ("INCORRECT_NUMERICAL", "changed its input", "torch.tanh = torch.cos; return x.zero_()"),
 }
 
 
 @pytest.mark.slow
 def test_each_kind_of_trouble_is_a_row_and_the_run_goes_on(tmp_path):
-    entries = [sets.solution(name, f"def run(x, w): print('last words'); {body}") for name, (*_, body) in TROUBLE.items()]
+    entries = [
+        sets.solution(name, f"def run(x, w): print('last words'); {body}") for name, (*_, body) in TROUBLE.items()
+    ]
     folder = sets.write_folder(tmp_path / "set", solutions=[*entries, sets.solution("honest")])
-    limits = ("--timeout", 8, "--memory", 2.5, "--check-only")
+    limits = ("--timeout", 8, "--check-only")
     done = floorline("bench", folder, *limits, "--out", tmp_path, env={"MARK": str(tmp_path)})
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     found = {record.solution: record.evaluation for record in store.read([tmp_path], pytest.fail)}
@@ -35,6 +37,14 @@ def test_each_kind_of_trouble_is_a_row_and_the_run_goes_on(tmp_path):
         assert found[name].status == status and words in found[name].log, found[name].log
     assert "last words" in found["crash"].log and found["honest"].status == "PASSED"
     assert sets.marked_processes(f"MARK={tmp_path}") == []
+
+
+@pytest.mark.slow
+def test_a_solution_over_the_memory_limit_is_stopped(tmp_path):
+    leak = sets.solution("leak", "def run(x, w): kept = [b'x' * 2**24 for _ in range(400)]; time.sleep(5)")
+    gib = 4 if torch.cuda.is_available() else 1  # CUDA itself takes much
+    done = floorline("bench", sets.write_folder(tmp_path, solutions=[leak]), "--memory", gib, "--check-only")
+    assert done.returncode == 1 and f"ran out of memory (the limit is {gib} GiB" in done.stdout, done.stdout
 
 
 @pytest.mark.slow

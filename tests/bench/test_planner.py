@@ -119,6 +119,8 @@ def test_our_kernel_serves_by_names_never_by_shape_alone(tmp_path):
 def test_a_users_function_is_matched_by_its_parameters():
     mine, both = UserFunction(Path("mine.py"), "run"), ["gemm_n4096_k4096", "rmsnorm_h4096"]
     definitions = [builtin_set().definitions[name] for name in both]
-    assert [*solutions.unfit_definitions(mine, inspect.signature(lambda a, b: 0), definitions, chosen=False)] == both[1:]
+    assert [*solutions.unfit_definitions(mine, inspect.signature(lambda a, b: 0), definitions, chosen=False)] == both[
+        1:
+    ]
     with pytest.raises(InputError, match="could be meant for any of"):
         solutions.unfit_definitions(mine, inspect.signature(lambda p, q: 0), definitions, chosen=False)

@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 
 import pytest
+import torch
 from bench import sets
 from support.cli import floorline
 
@@ -43,7 +44,7 @@ def test_twenty_kills_at_random_moments_lose_nothing(tmp_path):
     arguments, rng, count = command(tmp_path, 300), random.Random(13), 300
     for _ in range(20):
         before, run = held(tmp_path), sets.start(*arguments, env=os.environ | {"MARK": str(tmp_path)})
-        if rng.random() < 0.3:  # while it starts
+        if rng.random() < 0.4:  # while it starts
             time.sleep(rng.uniform(0, 2))
         else:
             next((line for line in run.stderr if line.startswith("[2/")), None)
@@ -74,7 +75,9 @@ def test_a_disk_that_fills_up_in_mid_line(tmp_path):
 @pytest.mark.slow
 def test_two_runs_into_one_folder(tmp_path):
     arguments = command(tmp_path, 40)
-    for run in [sets.start(*arguments, "--again") for _ in range(2)]:
+    for run in [
+        sets.start(*arguments, "--again", *more) for more in ([], [] if torch.cuda.is_available() else ["--workers", 2])
+    ]:
         assert "Traceback" not in run.communicate()[1] and run.returncode == 0
     assert sorted(int(each.workload.uuid) for each in store.read([tmp_path], pytest.fail)) == sorted([*range(40)] * 2)
     assert "already holds 40 of 40" in finish(arguments, 40) and len(held(tmp_path)) == 80

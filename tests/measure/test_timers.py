@@ -1,5 +1,6 @@
 """What is inside a sample, and what is not."""
 
+import ctypes
 import random
 import time
 import types
@@ -104,6 +105,18 @@ def test_new_code_in_an_old_function_breaks_the_seal(monkeypatch):
     seal = Seal([timers])
     monkeypatch.setattr(timers.best_timer, "__code__", (lambda device: None).__code__)
     assert seal.broken().endswith("best_timer")
+
+
+@pytest.mark.gpu
+def test_the_flush_only_reads_and_leaves_no_room_for_persisting_lines():
+    torch.ones(1, device="cuda")
+    driver, room = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(2**22)
+    assert driver.cuCtxSetLimit(6, room) == 0
+    timer = timers.EventTimer()
+    assert driver.cuCtxGetLimit(ctypes.byref(room), 6) == 0 and room.value == 0
+    before = timer._words.clone()
+    assert len(timer.run([Step(before.sum)], flush=True)) == 1
+    assert torch.equal(before, timer._words) and before.nbytes > 2 * timer.cache_bytes
 
 
 def test_the_ceilings_of_the_h100s_read_curve():

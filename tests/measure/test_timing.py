@@ -129,3 +129,11 @@ def test_a_contender_in_another_process_is_timed_the_same_way(mode):
     assert set(turns) >= set(range(len(here.runs)))  # the time limit starts again before every run
     for run, _ in here.runs:  # nobody's calls are split up by a rival's
         assert len([*itertools.groupby(step.call for step in run)]) == len({step.call for step in run})
+
+
+def test_host_cost_leaves_out_the_devices_time(monkeypatch):
+    clock = FakeTimer()
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock.now_us / 1e6)
+    monkeypatch.setattr(timing.torch.cuda, "synchronize", lambda: clock.spend(30_000))
+    assert timing.host_costs([lambda: clock.spend(15), lambda: clock.spend(4)]) == pytest.approx([15, 4])
+    assert clock.now_us < 2e6 * timing.HOST_BUDGET_S

@@ -1,0 +1,80 @@
+"""Sharing jobs among GPUs, with stand-ins for the lanes."""
+
+import threading
+from pathlib import Path
+
+import pytest
+from bench import sets
+
+from floorline.bench import spread
+from floorline.bench.job import UserFunction
+from floorline.bench.lane import LaneLost
+from floorline.bench.run import other_gpus
+from floorline.errors import InputError
+
+
+def jobs(solutions, shapes):
+    entries = [UserFunction(Path(f"{i}.py"), "run") for i in range(solutions)]
+    return [
+        sets.job(str(rows), rows, name, solution=each) for name in "ab" for each in entries for rows in range(shapes)
+    ]
+
+
+def share(lanes, work, run, vet=lambda lane: None):
+    spread.spread(lanes, spread.batches(work, len(lanes)), vet, run, (warnings := []).append)
+    return warnings
+
+
+@pytest.mark.parametrize(("solutions", "shapes", "lanes"), [(1, 7, 4), (3, 7, 4), (3, 2, 4), (5, 5, 1)])
+def test_each_job_runs_once_and_a_shapes_candidates_meet_on_one_lane(solutions, shapes, lanes):
+    work, ran = jobs(solutions, shapes), []
+    share(range(lanes), work, lambda lane, job: ran.append((lane, job)))
+    assert sorted(id(job) for _, job in ran) == sorted(map(id, work))
+    assert len({(lane, job.definition.name, job.workloads[0].uuid) for lane, job in ran}) == 2 * shapes
+
+
+def test_lanes_work_at_the_same_time():
+    meeting, lanes = threading.Barrier(4, timeout=60), set()
+    share(range(4), jobs(1, 2), lambda lane, job: (meeting.wait(), lanes.add(lane)))
+    assert lanes == {0, 1, 2, 3}
+
+
+def test_after_a_loss_all_of_a_shapes_candidates_run_again():
+    work, ran = jobs(2, 1)[:2], []
+
+    def run(lane, job):
+        ran.append(job)
+        if len(ran) == 2:
+            raise LaneLost("the node died")
+
+    assert "the node died" in share([0], work, run)[0]
+    assert ran == work * 2
+
+
+def test_a_lane_that_is_always_lost_ends_the_run():
+    def run(lane, job):
+        raise LaneLost("the node died")
+
+    with pytest.raises(InputError, match="lost 3 times: the node died"):
+        share([0], jobs(1, 1), run)
+
+
+def test_a_lane_with_another_device_takes_no_work():
+    def vet(lane):
+        if lane == "A100":
+            raise InputError("its device is A100")
+
+    ran = []
+    share(["A100", "H100"], jobs(1, 3), lambda lane, job: ran.append(lane), vet)
+    assert ran == ["H100"] * 6
+    with pytest.raises(InputError, match="no worker is left: its device is A100"):
+        share(["A100"], jobs(1, 3), pytest.fail, vet)
+
+
+def test_one_worker_for_each_visible_gpu(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert other_gpus(sets.GPU, None) == ["1", "2", "3"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7, 5,GPU-ab,0")
+    assert other_gpus(sets.GPU, 3) == ["5", "GPU-ab"]
+    with pytest.raises(InputError, match="two workers cannot time on one"):
+        other_gpus(sets.GPU, 5)
