@@ -14,6 +14,9 @@ GDN, NORM, FUSED_NORM, GEMM = (
     "fused_add_rmsnorm_h4096",
     "dense_gemm_bf16_nt_n4096_k4096",
 )
+GQA, GQA_INT8 = "gqa_decode_h32_kv8_d128", "gqa_decode_int8_h32_kv8_d128"
+GQA_PAGED = "gqa_paged_decode_h32_kv8_d128_ps1"
+QUANTIZE, DEQUANTIZE = "kv_int8_quantize", "kv_int8_dequantize"
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,33 @@ def _norm(definition, width, **more):
     return build
 
 
+def _gqa(definition, size=64, **more):
+    def build(length, seed, device):
+        axes = {"num_qo_heads": 4, "num_kv_heads": 2, "head_dim": size, "kv_len": 320, "num_blocks": 5}
+        pages = {"num_pages": 700, "len_indptr": length + 1, "num_kv_indices": 130 * length}
+        inputs = inputs_of(definition, seed, device, batch_size=length, **axes, **pages)
+        if definition != GQA_PAGED:
+            inputs["seq_lens"] = torch.randint(320, (length,), generator=generator(seed, device), device=device).int()
+        return inputs | more
+
+    return build
+
+
 def _gemm(n, k):
     return lambda length, seed, device: inputs_of(GEMM, seed, device, M=length, N=n, K=k)
+
+
+def _kv(definition, width, dtype=torch.float32, **more):
+    def build(length, seed, device):
+        inputs = inputs_of(definition, seed, device, num_tokens=length, num_channels=width)
+        return {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()} | more
+
+    return build
+
+
+def _codes(**arguments):
+    """Without the scales, which are the caller's own tensor."""
+    return ops.quantize_kv(**arguments)[0]
 
 
 EXAMPLES = (
@@ -59,9 +87,17 @@ EXAMPLES = (
     Example("gdn_decode-in-place", ops.gdn_decode, GDN, lambda *a: _gdn(*a, inplace=True), ("state",)),
     Example("gdn_decode-gathered", ops.gdn_decode, GDN, lambda *a: _gdn_pooled(*a, False)),
     Example("gdn_decode-pooled", ops.gdn_decode, GDN, lambda *a: _gdn_pooled(*a, True), ("state",)),
+    Example("quantize_kv", _codes, QUANTIZE, _kv(QUANTIZE, 203)),
+    Example("quantize_kv-search", ops.quantize_kv, QUANTIZE, _kv(QUANTIZE, 96, torch.bfloat16, scale=None)),
+    Example("quantize_kv-split", ops.quantize_kv, QUANTIZE, _kv(QUANTIZE, 20, torch.float16, scale=None), length=1100),
+    Example("dequantize_kv", ops.dequantize_kv, DEQUANTIZE, _kv(DEQUANTIZE, 203)),
     Example("rmsnorm", ops.rmsnorm, NORM, _norm(NORM, 200)),
     Example("rmsnorm-residual", ops.rmsnorm, FUSED_NORM, _norm(FUSED_NORM, 4096, return_residual=True)),
     Example("rmsnorm-wide", ops.rmsnorm, FUSED_NORM, _norm(FUSED_NORM, 20000)),
+    Example("gqa_decode", ops.gqa_decode, GQA, _gqa(GQA), length=2),
+    Example("gqa_decode-portable", ops.gqa_decode, GQA, _gqa(GQA, size=40, window=200), length=2),
+    Example("gqa_decode-int8", ops.gqa_decode, GQA_INT8, _gqa(GQA_INT8), length=2),
+    Example("gqa_decode-paged", ops.gqa_decode, GQA_PAGED, _gqa(GQA_PAGED, return_lse=True), length=2),
     Example("gemm", ops.gemm, GEMM, _gemm(200, 328), length=70),
     Example("gemm-unaligned", ops.gemm, GEMM, _gemm(51, 77), length=70),
     Example("gemm-split", ops.gemm, GEMM, _gemm(40, 8200)),

@@ -9,6 +9,8 @@ from floorline.kernels.family import Builtin, Signature
 FAMILIES = (
     "gdn_decode",
     "gemm",
+    "gqa_decode",
+    "kv_int8",
     "rmsnorm",
 )
 
