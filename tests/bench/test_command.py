@@ -65,11 +65,21 @@ def test_a_function_that_is_not_there(tmp_path):
 
 
 def test_the_published_files_run_with_stand_ins(tmp_path):
-    done = floorline("bench", shared("trace"), "--shape", "batch_size=1", "--out", tmp_path, "--json")
+    names = (GDN, "rmsnorm_h4096", "fused_add_rmsnorm_h4096", "mla_paged_decode_h16_ckv512_kpe64_ps1")
+    done = floorline(
+        "bench",
+        shared("trace"),
+        *(f"-d{name}" for name in names),
+        "--shape",
+        "batch_size=1",
+        "--out",
+        tmp_path,
+        "--json",
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     rows = {row["name"]: row for row in json.loads(done.stdout)["definitions"]}
-    assert [rows[name]["passed"] for name in (GDN, "rmsnorm_h4096", "fused_add_rmsnorm_h4096")] == [1, 1, 1]
-    assert rows["mla_paged_decode_h16_ckv512_kpe64_ps1"]["skip_reasons"]
+    assert [rows[name]["passed"] for name in names[:3]] == [1, 1, 1]
+    assert rows[names[3]]["skip_reasons"]
     assert rows[GDN]["stand_in_inputs"] and "snapshots are absent" in done.stderr
     (ours,) = (r for r in store.read([tmp_path], pytest.fail) if (r.definition, r.floorline.role) == (GDN, "ours"))
     assert ours.floorline.reference == "floorline" and "state" in ours.floorline.stand_ins

@@ -124,3 +124,10 @@ def test_a_users_function_is_matched_by_its_parameters():
     ]
     with pytest.raises(InputError, match="could be meant for any of"):
         solutions.unfit_definitions(mine, inspect.signature(lambda p, q: 0), definitions, chosen=False)
+
+
+def test_the_floor_counts_only_the_pages_that_a_workload_reads():
+    work = sets.plan(read_set(shared("trace")), sets.GPU, containing="gqa_paged", shapes=[{"num_pages": 9341}])
+    (job,) = work
+    read = job.service.work(job.workloads[0].axes | job.definition.constants).read_bytes
+    assert read == pytest.approx(98 * 2 * 8 * 128 * 2, rel=0.03)  # 98 tokens' keys and values

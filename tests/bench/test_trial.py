@@ -20,11 +20,14 @@ def right(given):
 @pytest.fixture
 def race(monkeypatch):
     def run(mode=None, **peers):
-        """Each peer is (microseconds, a function of the inputs)."""
+        """Each peer is (microseconds, a function of the inputs), and perhaps one that finishes its result."""
         timer = FakeTimer()
 
-        def entrant(name, us, function):
-            return Entrant(name, "peer", lambda given: Prepared(lambda: timer.spend(us) or function(given)), ["y"])
+        def entrant(name, us, function, finish=None):
+            def prepare(given):
+                return Prepared(lambda: timer.spend(us) or function(given), finish=finish)
+
+            return Entrant(name, "peer", prepare, ["y"])
 
         monkeypatch.setattr(trial, "entrants", lambda *_: [entrant(name, *each) for name, each in peers.items()])
         station = types.SimpleNamespace(
@@ -57,3 +60,10 @@ def test_only_a_right_peer_gets_a_time(race):
 def test_long_kernels_get_three_sustained_samples(race):
     outcome, entries = race(a=(4000, right), b=(5000, right))
     assert (outcome.mode, entries["a"].samples, entries["b"].samples) == ("sustained", [4000] * 3, [5000] * 3)
+
+
+def test_a_peers_own_layout_is_converted_for_the_check_alone(race):
+    finished = []
+    _, entries = race(transposed=(20, lambda given: right(given).T, lambda y: finished.append(1) or y.T))
+    assert entries["transposed"].standing and len(entries["transposed"].samples) == 60
+    assert len(finished) == 2  # before and after the timing

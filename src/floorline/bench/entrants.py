@@ -46,7 +46,7 @@ def _pinned(prepared: Prepared, **scope: Any) -> Prepared:
         with scoped(**scope):
             return prepared.call()
 
-    return Prepared(call, prepared.reset)
+    return replace(prepared, call=call)
 
 
 def _of_family(job: Job, on_gpu: bool) -> list[Entrant]:

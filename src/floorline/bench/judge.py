@@ -12,7 +12,7 @@ import torch
 from floorline.bench import inputs
 from floorline.bench.entrants import Entrant
 from floorline.bench.job import Job, Refused, Verdict
-from floorline.kernels.case import torch_dtype
+from floorline.kernels.case import Prepared, torch_dtype
 from floorline.kernels.runtime.slot import dtype_name
 from floorline.measure.compare import compare, passes_a_constant, same_bits
 from floorline.trace.models import Definition, Status
@@ -118,16 +118,18 @@ class Judge:
         """Whether a function that ignores its inputs and returns constants would pass."""
         return all(passes_a_constant(value, self.tolerances[name]) for name, value in self.draw.expected.items())
 
-    def check(self, entrant: Entrant, call: Callable[[], Any], reset: Callable[[], object] | None) -> Verdict:
+    def check(self, entrant: Entrant, prepared: Prepared, call: Callable[[], Any]) -> Verdict:
+        """`call` is the prepared one, or a graph of it."""
         returned = None
         try:
-            if reset:
-                reset()
+            if prepared.reset:
+                prepared.reset()
             self.form.poison_free_memory()
             returned = call()
             if self.form.device.type == "cuda":
                 torch.cuda.synchronize()
-            outputs = self.form.outputs(returned, entrant.output_names, entrant.unrounded)
+            finished = prepared.finish(returned) if prepared.finish else returned
+            outputs = self.form.outputs(finished, entrant.output_names, entrant.unrounded)
             return self.verdict(outputs, self.draw.expected, [*self._changed_inputs()])
         except Refused as refused:
             return refused.verdict

@@ -67,12 +67,12 @@ class Runner:
         with self.blamed("compiling", uuid):
             self.prepared = self.entrant.prepare(self._judge.live)
             self._stage("checking")
-            self.entry.verdicts[uuid] = self._judge.check(self.entrant, first_call, self.prepared.reset)
+            self.entry.verdicts[uuid] = self._judge.check(self.entrant, self.prepared, first_call)
 
     def check(self) -> Verdict:
         if self.graph:
             poison(self.graph.outputs)
-        return self._judge.check(self.entrant, self.call, self.prepared.reset)
+        return self._judge.check(self.entrant, self.prepared, self.call)
 
     def note_facts(self) -> None:
         if self.entrant.role in ("ours", "variant"):
