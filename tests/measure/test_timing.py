@@ -75,6 +75,7 @@ def test_one_call_that_left_no_trace_is_noticed(mode):
 def test_long_kernels_are_timed_sustained_on_a_gpu_alone():
     timer = FakeTimer()
     assert [timing.default_mode(timer, us) for us in ([1500, 9000], [900, 9000])] == ["sustained", "cold"]
+    assert timing.default_mode(timer, [1500, 9000], streams=True) == "cold"
     timer.method = "host clock"
     assert timing.default_mode(timer, [1500, 9000]) == "cold"
 

@@ -13,6 +13,7 @@ from floorline.bench.runner import Runner
 from floorline.bench.station import Station
 from floorline.bench.visitor import Visitor
 from floorline.bench.witness import Witness
+from floorline.hardware.floor import floor
 from floorline.measure import timing
 from floorline.measure.clocks import read_clocks
 from floorline.measure.timers import Mode, Step
@@ -32,6 +33,7 @@ class Race:
     ) -> None:
         self.job, self.station, self.announce, self.outcome, self.judge = job, station, announce, outcome, judge
         self.visitor: Visitor | None = None
+        self.work = job.service.work(job.workloads[0].axes | job.definition.constants) if job.service else None
 
     def run(self, runners: list[Runner], visitor: Visitor | None) -> None:
         if visitor and not (visitor.passing and visitor.timed):
@@ -86,8 +88,7 @@ class Race:
         return Step(witness.call, reset)
 
     def _copies(self, mode: Mode) -> list[Step]:
-        job = self.job
-        work = job.service.work(job.workloads[0].axes | job.definition.constants) if job.service else None
+        job, work = self.job, self.work
         if not (work and self.station.on_gpu and work.write_bytes > COPY_SHOWN_ABOVE * work.read_bytes):
             return []
         if work.operand != "fp32" or job.plans:  # the yardstick of tensor-core work is the peak
@@ -104,7 +105,8 @@ class Race:
     def _time(self, runners: list[Runner]) -> None:
         outcome, timer, visitor = self.outcome, self.station.timer, self.visitor
         everyone = [each.estimate_us for each in (*runners, visitor) if each]
-        outcome.mode = mode = cast(Mode, self.job.mode or timing.default_mode(timer, everyone))
+        streams = self.work is not None and floor(self.work, self.station.ceilings).bound != "compute"
+        outcome.mode = mode = cast(Mode, self.job.mode or timing.default_mode(timer, everyone, streams=streams))
         self.announce(Stage("preparing", grace_s=HARNESS_S))
         copies = self._copies(mode)
         estimates = [runner.estimate_us for runner in runners] + [min(everyone)] * len(copies)

@@ -37,6 +37,7 @@ class Argument:
     aliases: tuple[str, ...] = ()
     optional: bool = False  # a definition may leave it out
     like: str | None = None  # the argument whose dtype it must share
+    structured: bool = False  # floats for which standard normal values make no sense
 
 
 @dataclass(frozen=True)

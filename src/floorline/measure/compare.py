@@ -78,6 +78,8 @@ def compare(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) 
         return Comparison(None)
     if not actual.is_floating_point() or actual.dtype == torch.float4_e2m1fn_x2:
         return _compare_exactly(actual, expected)
+    if tolerance.element == 0 and actual.dtype == expected.dtype and torch.equal(actual, expected):
+        return Comparison(None)
     width = actual.shape[-1] if actual.ndim else 1
     step = max(1, CHUNK_ELEMENTS // width)
     pairs = list(zip(*(t.reshape(-1, width).split(step) for t in (actual, expected)), strict=True))

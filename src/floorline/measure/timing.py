@@ -113,8 +113,10 @@ def estimate(timer: Timer, step: Step) -> float:
     return min(sample.us for sample in timer.run([step] * 2, flush=False))
 
 
-def default_mode(timer: Timer, estimates: Sequence[float]) -> Mode:
-    return "sustained" if timer.method != "host clock" and min(estimates) > SUSTAINED_ABOVE_US else "cold"
+def default_mode(timer: Timer, estimates: Sequence[float], *, streams: bool = False) -> Mode:
+    """Work that only `streams` through memory does not slow down with the SMs' clock, however long it is."""
+    limited = timer.method != "host clock" and min(estimates) > SUSTAINED_ABOVE_US and not streams
+    return "sustained" if limited else "cold"
 
 
 def turn(timer: Timer, mode: Mode, estimate_us: float) -> tuple[int, int]:

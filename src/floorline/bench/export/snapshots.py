@@ -1,4 +1,4 @@
-"""Snapshots of the inputs that cannot be random: indices, lengths, masks and packed bytes."""
+"""Snapshots of the inputs that cannot be random: indices, lengths, masks, packed bytes and their scales."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -33,7 +33,8 @@ def workloads(
 ) -> list[Workload]:
     """The definition's workloads. Those of one shape share a snapshot, which is written under `root`."""
     found, absent = workloads_of(builtin, definition), 0
-    names = [n for n, t in definition.inputs.items() if t.shape is not None and builtin.dtypes[n] in _STRUCTURED]
+    tensors = (each for each in builtin.signature.inputs if each.axes is not None)
+    names = [each.name for each in tensors if each.structured or builtin.dtypes[each.name] in _STRUCTURED]
     folder = f"./blob/workloads/{safe_name(definition.op_type)}/{safe_name(definition.name)}"
     for workload in found if names else ():
         path = f"{folder}/{workload_id(definition.name, workload.axes)}.safetensors"

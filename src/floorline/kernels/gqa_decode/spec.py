@@ -64,8 +64,10 @@ INT8 = Signature(
     constraints=(_GROUPED, f"kv_len % ({SCALE_BLOCK} * num_blocks) == 0"),
     inputs=(
         *_inputs(_CACHE, int8=True),
-        Argument("k_scale", _SCALES, FLOATS, "Multiplies each channel of a block of keys."),
-        Argument("v_scale", _SCALES, FLOATS, "Multiplies each channel of a block of values.", like="k_scale"),
+        Argument("k_scale", _SCALES, FLOATS, "Multiplies each channel of a block of keys.", structured=True),
+        Argument(
+            "v_scale", _SCALES, FLOATS, "Multiplies each channel of a block of values.", like="k_scale", structured=True
+        ),
         _SM_SCALE,
     ),
     outputs=(_OUTPUT,),
