@@ -12,9 +12,9 @@ from floorline.trace.read import TraceSet
 
 # Judging holds the inputs twice, the reference in fp32, and the contenders' outputs.
 FOOTPRINT_FACTOR = 8
-# (bytes, FLOPs) of a shape that suits a CPU by default, and of the largest that the interpreter is given at all.
-CPU_COMFORT = (80 * 2**20, 3e9)
-INTERPRETER_LIMIT = (512 * 2**20, 20e9)
+# (bytes, FLOPs). A shape suits a CPU by default if it is this little larger than its definition's smallest.
+CPU_COMFORT = (16 * 2**20, 3e9)
+INTERPRETER_LIMIT = (512 * 2**20, 20e9)  # of the largest shape that the interpreter is given at all
 
 Shape = list[Workload]  # workloads with identical axes
 
@@ -80,10 +80,12 @@ def within(limit: tuple[int, float], definition: Definition, service: Service | 
 
 def sample(definition: Definition, service: Service | None, shapes: list[Shape], machine: Machine) -> list[Shape]:
     """One workload each of the smallest, the median and the largest shape that suit the device."""
+    smallest = definition.tensor_bytes(shapes[0][0].axes) if shapes else 0
+    comfort = (smallest + CPU_COMFORT[0], CPU_COMFORT[1])
     suited = [
         shape
         for shape in shapes
         if not why_too_large(definition, shape[0], machine)
-        and (machine.device.is_gpu or within(CPU_COMFORT, definition, service, shape[0]))
+        and (machine.device.is_gpu or within(comfort, definition, service, shape[0]))
     ] or shapes[:1]
     return [suited[i][:1] for i in sorted({0, (len(suited) - 1) // 2, len(suited) - 1})] if suited else []

@@ -91,7 +91,8 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env={**os.environ, **(self._env or {})},
+                # Threads that spin while they wait make CPU work hundreds of times slower on a busy machine.
+                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ, **(self._env or {})},
                 start_new_session=True,
             )
             assert process.stdin
