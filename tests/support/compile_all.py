@@ -10,6 +10,7 @@ import sys
 
 import torch
 
+from floorline import ops
 from floorline.hardware.datasheet import require_gpu
 from floorline.hardware.device import from_datasheet
 from floorline.kernels.runtime import offline, warmup
@@ -29,6 +30,10 @@ def main():
         for call in observe(function, dry=True, device=device):
             launches += call.launches()
             launches += dataclasses.replace(call, problem=dataclasses.replace(call.problem, length=5000)).launches()
+    for heads, size, counts in ((8, 128, None), (3, 10, torch.empty(2, dtype=torch.int64))):
+        new = torch.empty(2, 5, heads, size, dtype=torch.bfloat16)
+        append = functools.partial(ops.Int8KVCache(2, 64, heads, size).append, new, new, counts)
+        launches += observe(append, dry=True, device=device)[0].launches()
     kernels = {compiled.hash: compiled for compiled in (launch.compile() for launch in launches)}
     report = [
         {
