@@ -1,7 +1,9 @@
 """Where the repository and the outside test files are."""
 
 import os
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,3 +17,8 @@ def shared(relative):
     if not path.exists():
         pytest.skip(f"outside test data is absent: {relative} (set FLOORLINE_TEST_DATA to its folder)")
     return path
+
+
+def example(name):
+    """What a script in examples/ defines."""
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{name}.py")))
