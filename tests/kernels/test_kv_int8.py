@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from support.kernels import BUILTINS, DEVICE, faults, fenced, generator, inputs_of, kernel
+from support.paths import example
 
 from floorline import ops
 from floorline.hardware.device import H100
@@ -176,3 +177,12 @@ def test_bad_calls_name_the_cause():
     with pytest.raises(ValueError, match="x: at most 1073741824 channels"):
         ops.quantize_kv(torch.empty(1, 2**30 + 1, device="meta"))
     assert ops.quantize_kv(x, scale, out=(q, scale))[1] is scale
+
+
+def test_the_papers_error_figures(tmp_path):
+    script = example("kv_errors")
+    errors = script.measured(2048, 1024, DEVICE)
+    assert errors == pytest.approx(script.expected(2048, 1024), rel=0.06)
+    assert (round(errors[0], 4), errors[2]) == (0.0039, pytest.approx(0.034, rel=0.06))  # as published
+    script.plot({(2048, 1024): errors}, tmp_path / "errors.svg")
+    assert "2048 x 1024" in (tmp_path / "errors.svg").read_text()

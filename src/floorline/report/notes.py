@@ -24,6 +24,11 @@ def _all_records(summary: Summary) -> list[Record]:
     return [record for shape in summary.shapes for record in (shape.subject, *shape.others)]
 
 
+def _is_host_baseline(record: Record) -> bool:
+    timing = record.floorline.timing
+    return record.floorline.role == "variant" and timing is not None and timing.method == "host clock"
+
+
 def _capped(notes: list[str]) -> list[str]:
     return notes[:MAX_LISTED] + [f"... and {len(notes) - MAX_LISTED} more like these"] * (len(notes) > MAX_LISTED)
 
@@ -49,7 +54,9 @@ def method(summary: Summary) -> list[str]:
     notes = []
     if any(each.implementation == "triton, interpreted" for each in details):
         notes.append("No GPU: floorline's kernel was checked in Triton's interpreter and has no time.")
-    ways = dict.fromkeys((t.mode, t.method, t.launch) for each in details if (t := each.timing))
+    baselines = dict.fromkeys(record.solution for record in _all_records(summary) if _is_host_baseline(record))
+    timings = (record.floorline.timing for record in _all_records(summary) if record.solution not in baselines)
+    ways = dict.fromkeys((t.mode, t.method, t.launch) for t in timings if t)
     for mode, timer, launch in ways:
         if timer == "host clock":
             notes.append(f"Times are {mode}, on the CPU, beside the CPU's measured floor.")
@@ -59,6 +66,7 @@ def method(summary: Summary) -> list[str]:
             notes.append("Times come from another tool, which does not state its method.")
         else:
             notes.append(f"Times are {mode}, by {timer.replace('cupti', 'CUPTI')} ({launch}).")
+    notes += [f'"{name}" is one call on the host, by the host clock, and is never the peer.' for name in baselines]
     if names := dict.fromkeys(name for each in details for name in each.stand_ins):
         notes.append(f"Synthetic stand-ins replace the absent snapshots of {', '.join(names)}.")
     if any(each.reference == "floorline" for each in details):

@@ -9,6 +9,7 @@ from floorline.errors import InputError
 from floorline.report import columns, notes
 from floorline.report.roofline import roofline
 from floorline.report.templating import render
+from floorline.report.variants import variants_chart
 from floorline.results import headroom
 from floorline.results.summary import Summary, by_device, geometric_mean, is_loss
 
@@ -41,6 +42,7 @@ def page(summaries: Sequence[Summary]) -> str:
         devices=[_device(here, anchors) for here in by_device(summaries).values()],
         anchor=lambda summary: anchors[id(summary)],
         several_solutions=len({each.solution for each in summaries}) > 1,
+        variants_chart=variants_chart,
         notes=notes,
         columns=columns,
         is_loss=is_loss,
