@@ -30,7 +30,7 @@ def main():
         for call in observe(function, dry=True, device=device):
             launches += call.launches()
             launches += dataclasses.replace(call, problem=dataclasses.replace(call.problem, length=5000)).launches()
-    for heads, size, counts in ((8, 128, None), (3, 10, torch.empty(2, dtype=torch.int64))):
+    for heads, size, counts in ((8, 128, None), (5, 96, None), (3, 10, torch.empty(2, dtype=torch.int64))):
         new = torch.empty(2, 5, heads, size, dtype=torch.bfloat16)
         append = functools.partial(ops.Int8KVCache(2, 64, heads, size).append, new, new, counts)
         launches += observe(append, dry=True, device=device)[0].launches()

@@ -117,6 +117,7 @@ def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     grid = (batch * steps, ceil_div(problem.channels, plan.columns), 2)
     advance = (*state, t.dropped, batch, tokens, capacity, _SEQUENCES, BLOCK, STAGED)
     return [
-        Launch(kv_append_kernel, grid, arguments, {"num_warps": plan.warps}),
+        # Without a limit of its own, ptxas stops at 80 registers and spills at some widths.
+        Launch(kv_append_kernel, grid, arguments, {"num_warps": plan.warps, "maxnreg": 128}),
         Launch(kv_advance_kernel, (ceil_div(batch, _SEQUENCES), 1, 1), advance, {"num_warps": _SEQUENCES // 32}),
     ]
