@@ -89,6 +89,7 @@ class Entry:
     facts: dict[str, Any] = field(default_factory=dict)  # fields of the record's details
     samples: list[float] = field(default_factory=list)
     kernels: tuple[str, ...] = ()
+    on_host: bool = False  # timed by the host's clock, whatever the others were timed by
 
     @property
     def standing(self) -> bool:

@@ -56,14 +56,15 @@ def _timing(entry: Entry, outcome: Outcome) -> dict[str, Any] | None:
     if not entry.samples:
         return None
     host, bare = outcome.host_us.get(entry.name), outcome.host_us.get(BARE_LAUNCH) if entry.role == "ours" else None
+    interval = stats.median_interval(entry.samples, outcome.resolution_us)
     return _present(
-        method=outcome.method,
-        mode=outcome.mode,
-        launch="eager" if outcome.eager else "graph",
+        method="host clock" if entry.on_host else outcome.method,
+        mode="warm" if entry.on_host else outcome.mode,
+        launch="eager" if outcome.eager or entry.on_host else "graph",
         median_us=_rounded(statistics.median(entry.samples)),
         samples=len(entry.samples),
         quantiles_us=[*map(_rounded, stats.quantiles(entry.samples))],
-        interval_us=[*map(_rounded, stats.median_interval(entry.samples, outcome.resolution_us))],
+        interval_us=None if entry.on_host else [*map(_rounded, interval)],
         kernels=tuple(name[:MAX_KERNEL_NAME] for name in entry.kernels[:MAX_KERNELS]),
         host_us=host and round(host, 2),
         bare_launch_us=bare and round(bare, 2),
@@ -131,7 +132,7 @@ def to_records(run: Run, job: Job, outcome: Outcome) -> list[Record]:
                     code_hash=family and code_hash(family),
                     commit=run.commit,
                     timing=timing,
-                    floor=floor_facts,
+                    floor=None if entry.on_host else floor_facts,
                     clocks=outcome.clocks,
                     gpu=run.machine.unit,
                     vacuous=workload.uuid in outcome.vacuous,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from floorline.bench import inputs
+from floorline.bench.baseline import host_baseline
 from floorline.bench.entrants import entrants, package_version
 from floorline.bench.job import Job, Outcome, Stage, Verdict
 from floorline.bench.judge import Judge
@@ -37,6 +38,8 @@ class Trial:
             if self.job.timed:
                 Race(self.job, self.station, self.announce, self.outcome, self.judge).run(self._passing(), self.visitor)
             self._check_again(usable[-1])
+            if self.job.timed and (baseline := host_baseline(self.job, self.judge, self.announce)):
+                self.outcome.entries.append(baseline)
         if self.visitor:
             self.room.release()
         return self.outcome

@@ -37,6 +37,7 @@ class Case:
     ours: Callable[[Inputs], Callable[[], Any]]  # binds the public op, so that host cost is the op's alone
     peers: tuple[Contender, ...]
     variants: tuple[Contender, ...] = ()  # other ways to call our op, shown but not scored
+    host_baseline: Callable[..., Any] | None = None  # like `reference`; timed once on the CPU, and only shown
 
 
 def case_of(signature: Signature) -> Case:

@@ -60,7 +60,7 @@ def _torch_dequantize(q: Tensor, scale: Tensor) -> Tensor:
 
 def _case(build: Any, definition: Callable[..., Tensor], plain: Callable[..., Tensor]) -> Case:
     peer = Contender("PyTorch", lambda inputs: Prepared(lambda: plain(**inputs)), on_cpu=True)
-    return Case(build, definition, _ours, (peer,), tuple(map(_rung, LADDER)))
+    return Case(build, definition, _ours, (peer,), tuple(map(_rung, LADDER)), host_baseline=definition)
 
 
 CASES = {
