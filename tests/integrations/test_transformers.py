@@ -217,3 +217,18 @@ def test_the_quality_example_scores_what_the_model_scores():
     wanted = torch.nn.functional.cross_entropy(model(ids).logits[0, 32:-1], ids[0, 33:], reduction="none")
     assert torch.allclose(plain.float(), wanted.cpu(), atol=1e-4)
     assert 0 < (int8 - plain).abs().max() < 0.2 and 0 < divergence.min() < divergence.max() < 0.01
+
+
+def test_a_model_that_computes_with_cached_values_fails_aloud():
+    model = tiny("diffllama")
+    with pytest.raises(NotImplementedError, match="outside floorline's attention"):
+        model(text(1, 4), cache=Int8Cache(model))
+
+
+def test_keys_shared_between_layers_are_refused():
+    model, new = tiny(), torch.ones(1, 2, 3, 16, device=DEVICE)
+    keys, values = Int8Cache(model).update(new, new, 0)
+    attention, module = transformers.AttentionInterface()["floorline"], model.model.layers[0].self_attn
+    attention(module, new.repeat(1, 2, 1, 1), keys, values, None)
+    with pytest.raises(NotImplementedError, match="more than once"):
+        attention(module, new.repeat(1, 2, 1, 1), keys, values, None)
