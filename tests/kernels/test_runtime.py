@@ -35,7 +35,12 @@ def not_interpreting(monkeypatch):
 
 
 def test_every_public_op_has_examples():
-    assert {example.op.__name__ for example in EXAMPLES} == set(ops.__all__) - {"use", "warmup"}
+    """The cache object keeps state, and test_kv_cache.py holds it to the same promises."""
+    assert {example.op.__name__ for example in EXAMPLES} - {"_codes"} == {*ops.__all__} - {
+        "use",
+        "warmup",
+        "Int8KVCache",
+    }
 
 
 def test_an_unknown_implementation_is_refused():

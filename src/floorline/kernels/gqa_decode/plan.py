@@ -62,7 +62,9 @@ def split_count(problem: Problem, plan: Plan) -> int:
 def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
         return Plan("triton", SCALE_BLOCK if problem.int8 else 1024, 1, 1, 1)
-    return Plan("triton", 32 if problem.head_size > 128 else 64, 4, 2, 4 * device.multiprocessors)
+    keys = 32 if problem.head_size > 128 else 64
+    # Unaligned vectors load an element at a time, each with an address of its own in registers.
+    return Plan("triton", keys if problem.aligned else max(16, keys // 4), 4, 2, 4 * device.multiprocessors)
 
 
 def _splitting_pays(problem: Problem, device: Device) -> bool:

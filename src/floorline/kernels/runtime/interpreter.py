@@ -1,6 +1,6 @@
 """Running the portable kernels on the CPU, for tests and for `bench` without a GPU. The ops never import this.
 
-Triton's interpreter differs from the GPU in three ways that matter here, and is slow in one. This one place mends them.
+Triton's interpreter differs from the GPU in four ways that matter here, and is slow in one. This one place mends them.
 """
 
 import os
@@ -50,6 +50,13 @@ def enable() -> None:
         a, b = (builder.cast_impl(x, tl.float32) if x.dtype.scalar in (tl.bfloat16, tl.float16) else x for x in (a, b))
         return dot(builder, a, b, *rest)
 
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def typed_binary_op(*arguments: Any) -> Any:
+        """The interpreter gives a comparison its operands' type, so a scalar one is no mask once it is broadcast."""
+        result = binary_op(*arguments)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
     def patch_tensor(tensor: Any, scope: Any) -> None:
         """A `range` with a run-time bound converts a one-element array to int, which NumPy 2.4 refuses."""
         patch(tensor, scope)
@@ -72,4 +79,5 @@ def enable() -> None:
     interpreter._patch_lang = patch_language_once
     interpreter._convert_float = convert_float
     interpreter.InterpreterBuilder.create_dot = create_dot
+    interpreter.InterpreterBuilder.binary_op = typed_binary_op
     interpreter._patch_lang_tensor = patch_tensor
