@@ -73,13 +73,8 @@ def default(problem: Problem, device: Device) -> Plan:
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    return [
-        _tile(problem, 4, 4),
-        _tile(problem, 4, 4, streaming=True),
-        _tile(problem, 8, 2),
-        _tile(problem, 8, 32 // (16 // problem.item_bytes)),
-        _tile(problem, 4, 1, adjacent=16),
-    ]
+    tiles = [_tile(problem, warps, accesses) for warps, accesses in ((4, 4), (8, 2), (4, 2), (16, 1), (8, 1))]
+    return [*tiles, _tile(problem, 8, 2, streaming=True), _tile(problem, 4, 1, adjacent=16)]
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
