@@ -1,35 +1,17 @@
 """CSV that a spreadsheet can open safely."""
 
-import csv
-import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from floorline.inert import Cell, to_csv
 from floorline.report.notes import shape_label
-from floorline.report.text import printable
 from floorline.results.record import Record
 from floorline.results.summary import ShapeResult, Summary
-
-Cell = str | float | None
 
 _HEADINGS = (
     *("device", "definition", "shape", "workloads", "solution", "role", "status"),
     *("us", "interval_low_us", "interval_high_us", "samples", "method", "mode", "launch", "host_us", "bare_launch_us"),
     *("floor_us", "bound", "copy_us", "below_floor", "peer", "speedup", "standing", "floor_fraction", "stale"),
 )
-
-
-def _inert(cell: Cell) -> Cell:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
-    if not isinstance(cell, str):
-        return cell
-    text = printable(cell)
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
-
-
-def to_csv(rows: Iterable[Sequence[Cell]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
-    return text.getvalue()
 
 
 def _row(summary: Summary, shape: ShapeResult, record: Record) -> dict[str, Cell]:

@@ -1,9 +1,6 @@
 """Users' text and our figures, made fit to show."""
 
-
-def printable(text: str, *, multiline: bool = False) -> str:
-    """`text` with control characters spelled out, so that it cannot steer a terminal."""
-    return "".join(c if c.isprintable() or (multiline and c == "\n") else ascii(c)[1:-1] for c in text)
+from floorline.inert import printable
 
 
 def microseconds(us: float | None) -> str:
