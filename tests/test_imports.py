@@ -34,3 +34,12 @@ def test_the_reference_runs_without_triton():
         "import sys; sys.modules['triton'] = None; import torch, floorline.ops as o; x = torch.ones(2); o.rmsnorm(x, x)"
     )
     assert "floorline" in loaded_by(program)
+
+
+def test_the_fusion_analysis_loads_no_torch(tmp_path):
+    rows = [f"f1,{variant},2048,1,{us}" for variant in ("stream", "graph", "fused") for us in (5, 6)]
+    (timing := tmp_path / "timing.csv").write_text("\n".join(["fusion,variant,dim,batch,us_per_invocation", *rows]))
+    arguments = ["fusion", "analyze", str(timing), "--plots", str(tmp_path)]
+    program = "import floorline; floorline.fusion.Sequence; from floorline.cli.main import app"
+    assert not loaded_by(f"{program}; app({arguments}, standalone_mode=False)") & {"torch", "triton"}
+    assert (tmp_path / "parts.svg").is_file()

@@ -5,7 +5,7 @@ from types import ModuleType
 
 __version__ = "0.1.0"
 
-_PUBLIC_MODULES = ("memory", "ops")
+_PUBLIC_MODULES = ("fusion", "memory", "ops")
 
 
 def __getattr__(name: str) -> ModuleType:

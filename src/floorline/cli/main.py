@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from floorline import __version__
+from floorline.cli import fusion
 from floorline.cli.output import error
 from floorline.errors import InputError
 
@@ -46,6 +47,7 @@ def _root(
 
 for _name in COMMANDS:
     app.command(_name)(importlib.import_module(f"floorline.cli.{_name}").command)
+app.add_typer(fusion.app, name="fusion")
 
 
 def main() -> None:

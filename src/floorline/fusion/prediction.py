@@ -1,0 +1,90 @@
+"""What fusing would gain on a named GPU, if every kernel before and after ran at its floor."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from floorline.errors import InputError
+from floorline.fusion.traffic import StageTrace, eliminable_bytes, flow_of, total_bytes
+from floorline.fusion.verdict import BYTE_THRESHOLD, opportunity
+from floorline.hardware.datasheet import require_gpu
+from floorline.hardware.floor import Ceilings, Floor, Work, floor
+
+
+@dataclass(frozen=True)
+class StageFloor:
+    name: str
+    read_bytes: int
+    write_bytes: int
+    eliminable_bytes: int
+    flops: int
+    ops: int
+    floor_us: float  # alone, with a cold L2
+    bound: str  # "latency", "memory", "compute", or "view" for a stage that launches nothing
+    bindings: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    gpu: str
+    basis: str  # the latency and bandwidth, and where they come from
+    stages: list[StageFloor]
+    total_bytes: int
+    eliminable_bytes: int
+    verdict: str
+    unfused_us: float  # the sum of the stages' floors
+    fused_us: float
+    fused_bound: str
+    gain_us: float
+    cached_gain_us: float  # if each stage finds in L2 what earlier ones touched, up to L2's size
+
+
+def _floor(read: int, write: int, flops: Mapping[str, int], ceilings: Ceilings) -> Floor:
+    as_fp32 = sum(count * ceilings.peak("fp32") / ceilings.peak(operand) for operand, count in flops.items())
+    return floor(Work(read, write, round(as_fp32), "fp32"), ceilings)
+
+
+def stage_floor(stage: StageTrace, ceilings: Ceilings) -> StageFloor:
+    flow, read = flow_of(stage), sum(stage.reads)
+    found = _floor(read, stage.write, flow.flops, ceilings)
+    us, bound = (found.us, found.bound) if flow.ops else (0.0, "view")
+    amounts = read, stage.write, eliminable_bytes([stage]), sum(flow.flops.values())
+    return StageFloor(stage.name, *amounts, flow.ops, us, bound, flow.bindings)
+
+
+def predict(traces: Sequence[StageTrace], gpu: str = "H100", *, byte_threshold: float = BYTE_THRESHOLD) -> Prediction:
+    """For a whole chain from `Sequence.trace` or `trace`. Needs no GPU."""
+    from floorline.results import shipped
+    from floorline.results.ceilings import Given, ceilings_of
+
+    found, total, eliminable = require_gpu(gpu), total_bytes(traces), eliminable_bytes(traces)
+    if not total:
+        raise InputError("the chain moves no data")
+    verdict = opportunity(total, eliminable, byte_threshold)
+    ceilings, sources = ceilings_of(found, shipped.recorded(warnings.warn), Given())
+    stages = [stage_floor(stage, ceilings) for stage in traces]
+    read, kept, cached_us, flops = 0, 0, 0.0, Counter[str]()
+    for stage in traces:
+        if (flow := flow_of(stage)).ops:
+            reused = flow.received + flow.repeated
+            read, kept = read + sum(stage.reads) - reused, kept + flow.kept
+            flops.update(flow.flops)
+            missed = sum(stage.reads) - min(reused, ceilings.cache_bytes)
+            cached_us += _floor(missed, stage.write, flow.flops, ceilings).us
+    fused, unfused_us = _floor(read, kept, flops, ceilings), sum(stage.floor_us for stage in stages)
+    return Prediction(
+        gpu=found.name,
+        basis=f"{ceilings.latency_us:.2f} us a kernel ({sources['latency_us']}), "
+        f"{ceilings.bandwidth / 1e9:,.0f} GB/s ({sources['bandwidth']})",
+        stages=stages,
+        total_bytes=total,
+        eliminable_bytes=eliminable,
+        verdict=verdict,
+        unfused_us=unfused_us,
+        fused_us=fused.us,
+        fused_bound=fused.bound,
+        # Each floor leaves an L2's worth of writes uncounted, so several can add up to less than the fused one.
+        gain_us=max(0.0, unfused_us - fused.us),
+        cached_gain_us=max(0.0, cached_us - fused.us),
+    )

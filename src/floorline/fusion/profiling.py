@@ -1,0 +1,172 @@
+"""Timing a chain's variants in turns, once the fused candidate has been checked."""
+
+import functools
+import itertools
+import math
+import random
+import statistics
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from floorline import __version__
+from floorline.errors import InputError
+from floorline.fusion import binding
+from floorline.fusion.checking import Expectation, require_same_layout
+from floorline.fusion.prediction import stage_floor
+from floorline.fusion.recorder import Recorder, tensors_in
+from floorline.fusion.rig import Rig, Uncapturable, open_rig
+from floorline.fusion.tracing import trace_chain
+from floorline.fusion.traffic import StageTrace, flow_of
+from floorline.fusion.trials import Report
+from floorline.fusion.verdict import require_threshold
+from floorline.measure import timing
+from floorline.measure.timers import Step, Timer
+
+MAX_CALLS = 20  # in a trial; each has its own flush
+
+Call = Callable[[], Any]
+Inputs = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    trials: int
+    target_ms: float
+    warmup: int
+    byte_threshold: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name, least in (("trials", 2), ("warmup", 0)):
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}")
+        if not 0 < self.target_ms < math.inf:
+            raise InputError(f"target_ms must be finite and positive, got {self.target_ms}")
+        require_threshold(self.byte_threshold)
+
+
+def _sample(timer: Timer, variants: Mapping[str, Sequence[Step]], settings: Settings) -> dict[str, list[float]]:
+    """A variant has a step for each replica. In every trial the variants take their turns in a new order."""
+    turns, counts = {name: itertools.cycle(steps) for name, steps in variants.items()}, {}
+    for name, steps in variants.items():
+        for step in itertools.islice(turns[name], settings.warmup):
+            if step.reset:
+                step.reset()
+            step.call()
+        if not (us := timing.estimate(timer, steps[0])):
+            raise InputError(f"{name} put no work on the GPU")
+        counts[name] = min(MAX_CALLS, math.ceil(1e3 * settings.target_ms / us))
+    found, rng = {name: list[float]() for name in variants}, random.Random(settings.seed)
+    for _ in range(settings.trials):
+        order = rng.sample([*variants], len(variants))
+        samples = iter(timer.run([next(turns[name]) for name in order for _ in range(counts[name])], flush=True))
+        for name in order:
+            found[name].append(statistics.fmean(each.us for each in itertools.islice(samples, counts[name])))
+    return found
+
+
+class _Contest:
+    def __init__(self, rig: Rig, chain: list[binding.Bound], replicas: Sequence[Inputs]) -> None:
+        self.rig, self.chain, self.replicas = rig, chain, replicas
+        self.variants: dict[str, list[Step]] = {}
+        self.expectations: list[Expectation] = []
+        self.traces: list[StageTrace] = []
+        for inputs in replicas:
+            recorder = Recorder(keep_originals=True)
+            self.traces = trace_chain(chain, inputs, recorder)
+            self.expectations.append(Expectation(functools.partial(binding.run, chain, inputs), recorder.originals))
+
+    def restore(self) -> None:
+        for expectation in self.expectations:
+            expectation.restore()
+
+    def enter(self, name: str, function: Callable[[Inputs], Any], *, captured: bool, checked: str = "") -> None:
+        """`checked` is what to call it if its result is wrong."""
+        steps = []
+        for inputs, expectation in zip(self.replicas, self.expectations, strict=True):
+            call: Call = functools.partial(function, inputs)
+            call = self.rig.capture(call, expectation.restore) if captured else self.rig.eager(call)
+            if checked and (fault := expectation.fault(call)):
+                raise InputError(f"{checked} does not match the unfused chain: {fault}")
+            steps.append(Step(call, expectation.restore))
+        self.variants[name] = steps
+
+    def enter_graphs(self) -> str:
+        """Each stage and then the whole chain. Returns why not, if one cannot be captured."""
+        values, restore = dict(self.replicas[0]), self.expectations[0].restore
+        calls, stages, culprit = [], {}, ""
+        restore()
+        for bound in self.chain:
+            calls.append(functools.partial(bound, bound.arguments(values)))
+            values.update(bound.stage.provide(calls[-1]()))
+        try:
+            for call, stage in zip(calls, self.traces, strict=True):
+                if flow_of(stage).ops:
+                    culprit = f"stage {stage.name!r}"
+                    stages[f"stage {stage.name}"] = [Step(self.rig.capture(call, restore), restore)]
+            culprit = "the chain"
+            self.enter("graph", functools.partial(binding.run, self.chain), captured=True)
+        except Uncapturable as cause:
+            return f"{culprit} cannot be captured: {cause}"
+        self.variants |= stages
+        return ""
+
+    def enter_fused(self, fused: Callable[[Inputs], Any]) -> str:
+        """Returns a remark if it can only be timed eagerly."""
+        self.expectations[0].warn_if_vacuous()
+        self.enter("fused-eager", fused, captured=False, checked="the fused result")
+        try:
+            self.enter("fused", fused, captured=True, checked="as a CUDA graph, the fused result")
+        except Uncapturable as cause:
+            self.variants["fused"] = self.variants.pop("fused-eager")
+            return f"; the fused candidate is timed eagerly, so S holds its launch cost (no capture: {cause})"
+        return ""
+
+
+def _compiled(function: Any) -> Any:
+    """Dynamo gives up on a code object after eight variants, so each chain gets its own."""
+    copy = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    return torch.compile(copy, dynamic=False)
+
+
+def profile(
+    name: str, chain: list[binding.Bound], replicas: Sequence[Inputs], fused: Any, settings: Settings
+) -> Report:
+    if not (fused is None or fused == "compile" or callable(fused)):
+        raise TypeError(f'fused must be a function of the inputs or "compile", got {fused!r}')
+    require_same_layout(replicas)
+
+    def unfused(inputs: Inputs) -> Any:
+        return binding.run(chain, inputs)
+
+    with open_rig({tensor.device for tensor in tensors_in(dict(replicas[0]))}) as rig, torch.no_grad():
+        contest, remark = _Contest(rig, chain, replicas), ""
+        try:
+            if fused is not None:
+                remark = contest.enter_fused(_compiled(unfused) if fused == "compile" else fused)
+            contest.enter("stream", unfused, captured=False)
+            obstacle = contest.enter_graphs()
+            times = _sample(rig.timer, contest.variants, settings)
+        finally:
+            contest.restore()
+        timed = [stage for stage in contest.traces if f"stage {stage.name}" in times]
+        floors = {stage.name: stage_floor(stage, rig.ceilings).floor_us for stage in timed}
+    return Report(
+        name,
+        times["stream"],
+        times.get("graph", []),
+        contest.traces,
+        times.get("fused"),
+        settings.byte_threshold,
+        graph_ok=not obstacle,
+        graph_skip_reason=obstacle,
+        fused_eager_us=times.get("fused-eager"),
+        stage_us={each: times[f"stage {each}"] for each in floors},
+        stage_floor_us=floors,
+        device=rig.name,
+        method=f"cold L2, {rig.timer.method}, floorline {__version__}, torch {torch.__version__}{remark}",
+    )

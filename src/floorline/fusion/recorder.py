@@ -1,0 +1,137 @@
+"""Watching PyTorch's dispatcher for the bytes that each operator touches. Private torch names stay in this file."""
+
+import contextlib
+import functools
+import gc
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
+
+from floorline.errors import InputError
+from floorline.fusion import operators
+from floorline.fusion.extent import Extent, of_view
+from floorline.fusion.flow import Operation, merged
+
+MAX_OPERATIONS = 10_000
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Through tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def tensors_by_path(value: Any) -> dict[str, Tensor]:
+    return {keystr(path): leaf for path, leaf in tree_flatten_with_path(value)[0] if isinstance(leaf, Tensor)}
+
+
+def _short(name: str) -> str:
+    return name.removeprefix("aten::").replace("::", ".")
+
+
+def _is_composite(name: str) -> bool:
+    """Whether an operator only calls others."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    return torch._C._dispatch_has_kernel(name) and has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
+
+
+class Recorder(TorchDispatchMode):
+    """Storages are numbered as they are met, and held weakly: those alive at the end are the chain's results."""
+
+    def __init__(self, *, keep_originals: bool = False) -> None:
+        super().__init__()
+        self.operations: list[Operation] = []
+        self.made: set[int] = set()  # by the chain; the rest are its inputs
+        self.blank: set[int] = set()  # allocated, and not yet seen to be written
+        self.read_blank: list[str] = []  # the operations that read such a storage
+        self.originals: list[tuple[Tensor, Tensor]] = []  # each view of an input that was written, and what it held
+        self._keep_originals = keep_originals
+        self._numbers: dict[StorageWeakRef, int] = {}
+        self._places: dict[tuple[Any, ...], int] = {}
+        self._cursors = Counter[int]()
+        self._outermost = ""
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Below autograd, composite operators arrive whole. Inference mode does that too, but would leave its mark on
+        any tensor that a module creates and keeps."""
+        with torch.no_grad(), torch._C._AutoDispatchBelowAutograd(), self:
+            yield
+
+    def number(self, tensor: Tensor) -> int:
+        if tensor.layout != torch.strided or tensor.is_nested or is_traceable_wrapper_subclass(tensor):
+            raise TypeError(f"only plain dense tensors can be traced, got a {tensor.layout} {type(tensor).__name__}")
+        return self._numbers.setdefault(StorageWeakRef(tensor.untyped_storage()), len(self._numbers))
+
+    def locate(self, tensor: Tensor, part: operators.Part | None = None) -> tuple[int, Extent]:
+        """Parts chosen by the same index tensors are taken to be the same, and by others to lie elsewhere."""
+        storage, itemsize = self.number(tensor), tensor.element_size()
+        extent = of_view(tensor.shape, tensor.stride(), int(tensor.storage_offset()), itemsize)
+        if part is None:
+            return storage, extent
+        choice = (storage, *((self.number(index), index.storage_offset()) for index in tensors_in(part.chosen_by)))
+        if choice not in self._places:
+            self._places[choice] = self._cursors[storage]
+            self._cursors[storage] += part.elements * itemsize
+        return storage, extent.part(self._places[choice], part.elements * itemsize)
+
+    def freed(self, result: Any) -> set[int]:
+        returned = {self.number(tensor) for tensor in tensors_in(result)}
+
+        def alive() -> set[int]:
+            return {number for reference, number in self._numbers.items() if not reference.expired()}
+
+        if (alive() & self.made) - returned:
+            gc.collect()  # a reference cycle does not make a result
+        return self.made - alive()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, func._schema
+        if schema.name not in operators.WHOLE and _is_composite(func.name()):
+            outermost, self._outermost = self._outermost, self._outermost or schema.name
+            try:
+                with self:  # not func.decompose, whose Python rules add copies that eager mode does not make
+                    return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            finally:
+                self._outermost = outermost
+        given = {self.number(tensor) for tensor in tensors_in((args, kwargs))}
+        named = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+        reads, writes = [], []
+        for argument in schema.arguments if torch.Tag.inplace_view not in func.tags else ():
+            is_read, is_written = operators.roles(schema.name, argument, named)
+            tensors = [(argument.name, tensor) for tensor in tensors_in(named.get(argument.name))]
+            reads += tensors * is_read
+            writes += tensors * is_written
+        if self._keep_originals:
+            self.originals += [(t.detach(), t.clone()) for _, t in writes if self.number(t) not in self.made]
+
+        result = func(*args, **kwargs)
+
+        fresh = [tensor for tensor in tensors_in(result) if self.number(tensor) not in given]
+        self.made.update(map(self.number, fresh))
+        if schema.name in operators.ALLOCATING:
+            self.blank.update(map(self.number, fresh))
+        elif fresh or writes:
+            parts = operators.parts(schema.name, named, result)
+            read, written = ([self.locate(t, parts.get(name)) for name, t in side] for side in (reads, writes))
+            name = ": ".join(dict.fromkeys(map(_short, filter(None, (self._outermost, schema.name)))))
+            flops = operators.flops(func, named, args, kwargs, result)
+            self._add(Operation(name, merged(read), merged([*written, *map(self.locate, fresh)]), flops))
+        return result
+
+    def _add(self, operation: Operation) -> None:
+        if not operation.writes:  # its tensors are empty
+            return
+        if len(self.operations) == MAX_OPERATIONS:
+            raise InputError(f"the chain runs over {MAX_OPERATIONS:,} operators; trace a part of it, such as one layer")
+        for storage in self.blank.intersection(operation.writes):  # an output, whatever the schema allows
+            operation.reads.pop(storage, None)
+            self.blank.remove(storage)
+        if self.blank.intersection(operation.reads):
+            self.read_blank.append(operation.name)
+        self.operations.append(operation)

@@ -1,0 +1,89 @@
+"""Running a chain once under the recorder: declared stages, or any function with a stage for each operator."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from floorline.errors import InputError
+from floorline.fusion.binding import Bound, UnboundName
+from floorline.fusion.flow import Group, Operation, merged, stage_traces
+from floorline.fusion.recorder import Recorder, tensors_in
+from floorline.fusion.traffic import StageTrace, flow_of
+
+MAX_TEMPORARY_BYTES = 2**20 // 10  # that a stage may keep to itself without a warning
+
+
+def trace_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[StageTrace]:
+    recorder = Recorder()
+    with recorder.watching():
+        result = function(*args, **kwargs)
+    if recorder.read_blank or recorder.blank.intersection(map(recorder.number, tensors_in(result))):
+        user = recorder.read_blank[0] if recorder.read_blank else "the result"
+        warnings.warn(
+            f"{user} uses memory that no PyTorch operator wrote; if a raw Triton or C++ kernel did, its traffic is "
+            "missing, and it should be a stage of a Sequence",
+            stacklevel=3,
+        )
+    if not recorder.operations:
+        raise InputError("the function ran no PyTorch operator that moves data")
+    return stage_traces([Group(each.name, [each]) for each in recorder.operations], recorder.freed(result))
+
+
+def _unseen(recorder: Recorder, seen: list[Operation], arguments: Mapping[str, Any], result: Any) -> list[Operation]:
+    """A raw Triton or C++ kernel passes the dispatcher by. It is taken to read the arguments that nothing else touched,
+    and to write the results that nothing else wrote."""
+    known = {storage for each in seen for storage in (*each.reads, *each.writes)}
+    known.update(map(recorder.number, tensors_in(result)))
+    untouched = [value for value in arguments.values() if known.isdisjoint(map(recorder.number, tensors_in(value)))]
+    writes = merged(recorder.locate(t) for t in tensors_in(result) if recorder.number(t) in recorder.blank)
+    recorder.blank.difference_update(writes)
+    reads = merged(map(recorder.locate, tensors_in(untouched)))
+    return [Operation("", reads, writes)] if writes or (reads and seen) else []
+
+
+def _run_stage(recorder: Recorder, bound: Bound, values: dict[str, Any]) -> tuple[Group, Any]:
+    name, arguments = bound.stage.name, bound.arguments(values)
+    for parameter, source in bound.sources.items():
+        if parameter != source and values[source] is None:
+            raise UnboundName(f"stage {name!r}: parameter {parameter!r} is unbound, since {source!r} returned nothing")
+    start, older = len(recorder.operations), set(recorder.made)
+    try:
+        with recorder.watching():
+            result = bound(arguments)
+    except Exception as error:
+        error.add_note(f"in stage {name!r}")
+        raise
+    values.update(bound.stage.provide(result))
+    seen, made = recorder.operations[start:], recorder.made - older
+    if not tensors_in(result) and all(made.issuperset(operation.writes) for operation in seen):
+        raise TypeError(f"stage {name!r} must return tensors or write in place, but returned {type(result).__name__}")
+    private = made.difference(map(recorder.number, tensors_in(result)))
+    order = [recorder.number(tensor) for tensor in tensors_in([*arguments.values()])]
+    return Group(name, [*_unseen(recorder, seen, arguments, result), *seen], private, order, bound.described), result
+
+
+def trace_chain(chain: list[Bound], inputs: Mapping[str, Any], recorder: Recorder) -> list[StageTrace]:
+    values, groups, result = dict(inputs), [], None
+    for bound in chain:
+        group, result = _run_stage(recorder, bound, values)
+        groups.append(group)
+    values.clear()
+    freed = recorder.freed(result)
+    # A stage can also hand a tensor on without returning it: in an attribute, say.
+    private = set(freed)
+    for group in groups:
+        touched = {storage for each in group.operations for storage in (*each.reads, *each.writes)}
+        private -= touched.difference(group.private)
+    groups = [replace(group, private=private.intersection(group.private)) for group in groups]
+    traces = stage_traces(groups, freed)
+    for group, stage in zip(groups, traces, strict=True):
+        if stage.write and not (stage.is_final or stage.consumers or flow_of(stage).kept):
+            raise InputError(f"stage {stage.name!r}: its output is never consumed by a later stage")
+        if (size := group.temporary_bytes()) > MAX_TEMPORARY_BYTES:
+            warnings.warn(
+                f"stage {stage.name!r} allocated {size / 2**20:.1f} MiB internally, which the byte model leaves out; "
+                "split it, or count every operator with fusion.trace",
+                stacklevel=3,
+            )
+    return traces

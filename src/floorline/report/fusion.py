@@ -1,0 +1,90 @@
+"""Fusion verdicts and predictions, as tables and as CSV."""
+
+from collections.abc import Sequence
+from itertools import compress, groupby
+
+from rich.console import Console
+from rich.text import Text
+
+from floorline import inert
+from floorline.fusion.analysis import Cell
+from floorline.fusion.prediction import Prediction
+from floorline.report.fit import byte_size
+from floorline.report.tables import add_row, table
+from floorline.report.text import counted, microseconds, printable, shortened
+
+CSV_VERSION = 1
+MAX_NAME = 60
+_OUTCOME_STYLES = {"faster": "green", "slower": "red", "undecided": "yellow", "wrong": "bold red"}
+_FIGURES = ("stream", "graph", "fused", "launch", "B", "S", "S, 95%")
+_WIDE = 110  # columns; a narrower terminal would fold the figures
+_LEGEND = (
+    "Median times in us. launch = stream - graph. B is the graph's time x the share of bytes that fusing removes.",
+    "S = graph - fused - B, a remainder. 'bytes' says whether that share reaches the threshold.",
+)
+
+
+def print_cells(console: Console, cells: Sequence[Cell]) -> None:
+    shown = [console.width >= _WIDE or heading not in ("stream", "S, 95%") for heading in _FIGURES]
+    for gpu, group in groupby(cells, lambda cell: cell.key.gpu):
+        here = [*group]
+        made = table("chain", "bytes", "fused is", *compress(_FIGURES, shown), left=3)
+        for cell in here:
+            v = cell.verdict
+            times = (v.t_stream, v.t_graph, v.t_fused, v.delta_launch, v.b_bytes_est, v.residual_us)
+            interval = " to ".join(f"{us:.2f}" for us in v.residual_ci or ()) or "-"
+            outcome = Text(cell.outcome + " *" * bool(cell.cautions), _OUTCOME_STYLES[cell.outcome])
+            name = shortened(cell.key.shape, MAX_NAME)
+            figures = compress([*(f"{us:.2f}" for us in times), interval], shown)
+            add_row(made, name, v.bound.partition("-")[0], outcome, *figures)
+        console.print(Text(shortened(gpu or "Unnamed GPU", 2 * MAX_NAME), "bold"), made)
+        for cell in here:
+            if cell.cautions:
+                note = f"* {shortened(cell.key.shape, MAX_NAME)}: {'; '.join(cell.cautions)}"
+                console.print(Text(note, "yellow"), soft_wrap=True)
+        console.print()
+    console.print(Text("\n".join(_LEGEND), "dim"), soft_wrap=True)
+
+
+def cells_csv(cells: Sequence[Cell]) -> str:
+    """The fields of --json, with a column for each end of an interval."""
+    rows = []
+    for cell in cells:
+        row: dict[str, inert.Cell] = {}
+        for name, value in cell.as_json().items():
+            if name.endswith("_ci95_us"):
+                ends = (name.replace("ci95", end) for end in ("low", "high"))
+                row |= dict(zip(ends, value or (None, None), strict=True))
+            else:
+                row[name] = "; ".join(value) if isinstance(value, list) else value
+        rows.append(row | {"format_version": CSV_VERSION})
+    return inert.to_csv([[*rows[0]], *([*row.values()] for row in rows)])
+
+
+def print_prediction(console: Console, name: str, found: Prediction) -> None:
+    console.print(Text(printable(f"{name} on {found.gpu}"), "bold"))
+    made = table("stage", "bound by", "ops", "read", "written", "eliminable", "MFLOP", "floor us", left=2)
+    for stage in found.stages:
+        sizes = map(byte_size, (stage.read_bytes, stage.write_bytes, stage.eliminable_bytes))
+        figures = f"{stage.flops / 1e6:,.1f}", microseconds(stage.floor_us)
+        add_row(made, shortened(stage.name, MAX_NAME), stage.bound, str(stage.ops), *sizes, *figures)
+    console.print(made, "")
+    calls = [
+        f"{stage.name}({', '.join(f'{parameter} <- {source}' for parameter, source in stage.bindings.items())})"
+        for stage in found.stages
+        if stage.bindings
+    ]
+    kernels = sum(stage.ops > 0 for stage in found.stages)
+    lines = [
+        *calls,
+        *[""] * bool(calls),
+        f"Eliminable: {byte_size(found.eliminable_bytes)} of {byte_size(found.total_bytes)}, "
+        f"{found.eliminable_bytes / found.total_bytes:.2%}: {found.verdict}",
+        f"Floor: {microseconds(found.unfused_us)} us as {counted(kernels, 'kernel')}, "
+        f"{microseconds(found.fused_us)} us as one (bound by {found.fused_bound})",
+        f"Predicted gain: {microseconds(found.gain_us)} us ({found.gain_us / found.unfused_us:.1%}), "
+        f"or {microseconds(found.cached_gain_us)} us if intermediates stay in L2",
+    ]
+    for line in lines:
+        console.print(printable(line), soft_wrap=True)
+    console.print(Text(f"Floors, not measurements: {found.basis}.", "dim"), soft_wrap=True)

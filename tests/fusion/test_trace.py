@@ -1,0 +1,158 @@
+"""Plain functions and modules, with a stage for each operator."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from floorline import ops
+from floorline.fusion import eliminable_bytes, predict, recorder, total_bytes, trace
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def moved(traces):
+    return [(sum(stage.reads), stage.write) for stage in traces]
+
+
+def test_a_module_counts_the_same_with_and_without_memory():
+    def traced(device):
+        layers = torch.nn.RMSNorm(8), torch.nn.Linear(8, 16), torch.nn.SiLU(), torch.nn.Dropout()
+        return trace(torch.nn.Sequential(*layers).eval().to(device), torch.ones(2, 8, device=device))
+
+    assert traced("cpu") == traced("meta")
+    assert [stage.name for stage in traced("cpu")] == ["rms_norm", "linear: addmm", "silu"]
+    assert moved(traced("cpu")) == [(64 + 32, 64), (64 + 512 + 64, 128), (128, 128)]
+
+
+STEPS = {  # each with what it reads and writes, in tensors of the input's size
+    "new": (lambda x: x + 1, 2),
+    "in place": (lambda x: x.mul_(2), 2),
+    "with itself": (lambda x: x * x.t(), 2),
+    "view": (lambda x: x.t()[None][0], 0),
+    "view in place": (lambda x: x.t_(), 0),
+    "out": (lambda x: torch.neg(x, out=torch.empty_like(x)), 2),
+    "copy": (lambda x: x.new_empty(x.shape).copy_(x), 2),
+}
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.lists(st.sampled_from([*STEPS]), max_size=8))
+def test_all_but_the_first_read_and_the_last_write_can_go(names):
+    def function(x):
+        x = x.clone()
+        for name in names:
+            x = STEPS[name][0](x)
+        return x
+
+    traces = trace(function, torch.ones(4, 4))
+    assert total_bytes(traces) == 64 * (2 + sum(STEPS[name][1] for name in names))
+    assert total_bytes(traces) - eliminable_bytes(traces) == 2 * 64
+
+
+def test_what_a_function_keeps_is_a_result_and_a_cycle_is_not():
+    kept = []
+
+    def cyclic(x):
+        cycle = [x + 1]
+        cycle.append(cycle)
+        return cycle[0] * 2
+
+    assert eliminable_bytes(trace(lambda x: kept.append(x + 1) or kept[0] * 2, meta(8))) == 16
+    assert eliminable_bytes(trace(cyclic, meta(8))) == 32
+
+
+@pytest.mark.parametrize(
+    ("function", "read", "written"),
+    [
+        (lambda table, i, rows: table[i], 16 + 32, 32),
+        (lambda table, i, rows: F.embedding(i, table), 16 + 32, 32),
+        (lambda table, i, rows: table.index_select(0, i), 16 + 32, 32),
+        (lambda table, i, rows: table.index_copy_(0, i, rows), 16 + 32, 32),
+        (lambda table, i, rows: table.index_put_((i,), rows[0]), 16 + 16, 32),
+        (lambda table, i, rows: table.index_add_(0, i, rows), 16 + 32 + 32, 32),
+        (lambda table, i, rows: table.scatter_(0, i[:, None].expand(2, 8), rows), 16 + 32, 32),
+        (lambda table, i, rows: table.index_copy(0, i, rows), 16 + 32 + 16000, 16000),
+        (lambda table, i, rows: torch.zeros_like(rows), 0, 32),
+    ],
+)
+def test_an_indexed_table_is_charged_for_the_rows_touched(function, read, written):
+    assert moved(trace(function, meta(1000, 8), meta(2, dtype=torch.int64), meta(2, 8))) == [(read, written)]
+
+
+def test_rows_chosen_by_other_indices_are_other_rows():
+    def fused_us(choose):
+        experts, chosen = meta(8, 4096, 4096), meta(2, 1, dtype=torch.int64)
+        return predict(trace(lambda: (experts[chosen[0]] + experts[chosen[choose]]).sum())).fused_us
+
+    assert fused_us(1) - fused_us(0) == pytest.approx(4096 * 4096 * 2 / 3.35e6, rel=1e-4)
+
+
+def test_products_in_place_and_in_int8_have_their_flops():
+    a, codes = meta(32, 32), meta(32, 32, dtype=torch.int8)
+    stages = predict(trace(lambda: (meta(32, 32).addmm_(a, a), torch._int_mm(codes, codes)))).stages
+    assert [stage.flops for stage in stages] == [2 * 32**3] * 2
+
+
+def test_attention_is_one_stage_with_its_useful_flops():
+    q = meta(1, 2, 64, 16)
+    for causal, pairs in ((False, 64 * 64), (True, 64 * 65 // 2)):
+        (stage,) = predict(trace(F.scaled_dot_product_attention, q, q, q, is_causal=causal)).stages
+        assert (stage.read_bytes, stage.flops) == (q.nbytes, 4 * 2 * 16 * pairs)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_our_ops_write_their_outputs_without_reading_them(device):
+    x, gain, weight, out = (torch.ones(s, dtype=torch.bfloat16, device=device) for s in ((2, 8), 8, (4, 8), (2, 4)))
+    scratch = torch.empty(4096, dtype=torch.uint8, device=device)
+    traces = trace(lambda: ops.gemm(ops.rmsnorm(x, gain), weight, out=out, workspace=scratch))
+    assert moved(traces) == [(32 + 16, 32), (32 + 64, 16)] and eliminable_bytes(traces) == 64
+    stages = [(stage.name, stage.flops) for stage in predict(traces).stages]
+    assert stages == [("floorline.rmsnorm", 0), ("floorline.gemm", 2 * 2 * 4 * 8)]
+
+
+def test_a_paged_cache_is_charged_for_the_pages_in_its_table():
+    q, table = meta(2, 8, 64), meta(2, 3, dtype=torch.int32)
+    k, v = meta(2, 1000, 16, 2, 64)
+    for window, keys in ((None, 2 * 3 * 16), (10, 2 * 10)):
+        (stage,) = predict(trace(ops.gqa_decode, q, k, v, page_table=table, window=window)).stages
+        assert stage.read_bytes == q.nbytes + table.nbytes + 2 * keys * 2 * 64 * 2
+        assert stage.flops == 4 * keys * 8 * 64
+
+
+def test_a_pool_of_states_is_charged_for_the_slots_in_use():
+    q, gate, pool = meta(2, 1, 1, 16), meta(2, 1, 1), meta(500, 1, 16, 16, dtype=torch.float32)
+    slots, one = meta(2, dtype=torch.int32), meta(1)
+    (stage,) = trace(ops.gdn_decode, q, q, q, pool, one, gate, one, gate, state_indices=slots, inplace=True)
+    assert (max(stage.reads), stage.write) == (2 * 1024, 2 * 1024 + q.nbytes)
+
+
+def test_an_int8_cache_is_appended_to_in_part_and_read_whole():
+    cache, k = ops.Int8KVCache(1, 4096, 2, 64, device="meta"), meta(1, 1, 2, 64)
+    append, attend = trace(lambda: cache.append(k, k) or cache.attend(k))
+    assert 2 * k.numel() <= append.write < 4 * k.nbytes
+    assert 2 * cache.k_codes.nbytes < sum(attend.reads) < cache.nbytes
+
+
+def test_a_kernel_outside_the_dispatcher_is_reported():
+    with pytest.warns(UserWarning, match="mul uses memory that no PyTorch operator wrote"):
+        trace(lambda x: torch.empty_like(x) * 2, meta(8))
+
+
+def test_tracing_leaves_torch_as_it_was():
+    weight, made = torch.ones(2, requires_grad=True), []
+    trace(lambda: made.append(weight * 2))
+    with pytest.raises(ZeroDivisionError):
+        trace(lambda: 1 / 0)
+    assert (weight * made[0]).requires_grad and not made[0].is_inference()
+
+
+def test_too_little_and_too_much_are_refused(monkeypatch):
+    with pytest.raises(ValueError, match="no PyTorch operator that moves data"):
+        trace(torch.t, meta(2, 2))
+    monkeypatch.setattr(recorder, "MAX_OPERATIONS", 2)
+    with pytest.raises(ValueError, match="over 2 operators"):
+        trace(lambda x: x + 1 + 1 + 1, meta(2))
