@@ -93,7 +93,8 @@ class Op:
         elif key and call.final:
             if len(self._bindings) >= MAX_SHAPES:
                 self._bindings.clear()
-            self._bindings[key] = [*bindings[1 - MAX_LAYOUTS_PER_SHAPE :], binding]
+            # Newest first: a model's other layers are about to make the same call.
+            self._bindings[key] = [binding, *bindings[: MAX_LAYOUTS_PER_SHAPE - 1]]
         if not binding(tensors):
             raise RuntimeError(f"{self.name}: a tensor's layout changed during the call")
         return tensors
