@@ -46,6 +46,9 @@ def main():
     capacity = options.context + UNTIMED + TIMED
     config = LlamaConfig(**SHAPE, num_hidden_layers=options.layers, max_position_embeddings=capacity)
     torch.manual_seed(0)
+    torch.backends.cuda.enable_cudnn_sdp(
+        False
+    )  # it plans anew for each length, which would slow the rival's every step
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         prompt = torch.randint(config.vocab_size, (options.batch, options.context))
