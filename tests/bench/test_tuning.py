@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import pytest
 import torch
@@ -37,7 +38,8 @@ def test_winners_are_added_to_the_table_and_then_chosen(tmp_path, monkeypatch):
 
 
 def test_every_family_has_shapes_to_tune():
-    assert len(tuning.contests(None, [])) == 7 + 3 * 7 + 43 + 2 * 14
+    counts = Counter(each.builtin.signature.family for each in tuning.contests(None, []))
+    assert counts == {"gdn_decode": 7, "gemm": 3 * 7 + 43, "gqa_decode": 2 * 9 + 48, "kv_int8": 20, "rmsnorm": 2 * 14}
 
 
 @pytest.mark.slow

@@ -7,8 +7,6 @@ from floorline.results import store
 
 
 def test_the_docs_agree_with_the_recorded_run():
-    if not store.RECORDED.is_dir():
-        pytest.skip("there is no recorded run")
     assert not list(docs.outdated(ROOT)), "run `python -m floorline.report.docs`"
 
 
@@ -43,6 +41,14 @@ def test_an_edited_figure_and_a_new_result_are_both_caught(root):
     status(root)
     store.append(store.RECORDED, contest(1, 2, name="omega"))
     assert len(docs.outdated(root)) == 2
+
+
+def test_shapes_that_the_run_lacks_are_named(root):
+    store.append(store.RECORDED, [record(name="gemm_n4096_k4096", axes={"M": size}) for size in (8, 8191)])
+    status(root)
+    for name in docs.REQUIRED:
+        text = (root / name).read_text()
+        assert "gemm_n4096_k4096 (42 of 43 shapes)" in text and " rmsnorm_h4096 (14 of 14 shapes)" in text
 
 
 def test_a_name_cannot_end_a_block(root):

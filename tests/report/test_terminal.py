@@ -87,6 +87,12 @@ def test_what_qualifies_a_figure_is_said_only_when_it_holds(details, note):
     assert [note in " ".join(notes.method(each) + notes.problems(each)) for each in summaries] == [True, False]
 
 
+def test_where_modes_are_mixed_the_sustained_shapes_are_named():
+    cold, *sustained = (record(axes={"M": m}, mode="sustained" if m > 1 else "cold") for m in (1, 2, 3))
+    assert "Sustained: M=2; M=3." in notes.method(summarise([cold, *sustained])[0])
+    assert "Sustained: M=2; M=3." not in notes.method(summarise(sustained)[0])
+
+
 def test_setting():
     clocks = [{"sm_mhz": mhz, "memory_mhz": 1, "throttled": ["power"], "processes": 1} for mhz in (1980, 990)]
     found = notes.setting(summarise([record(clocks=each, uuid=str(each), floor_us=5) for each in clocks]))

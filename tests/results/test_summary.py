@@ -32,7 +32,7 @@ def test_the_peer_is_the_fastest_that_is_correct_and_possible():
 
 def test_peers_are_named_by_how_often_they_are_fastest():
     records = [record(axes={"M": m}) for m in range(3)] + [peer(9, name, axes={"M": m}) for m, name in enumerate("abb")]
-    assert only(records).peer == "b, a"
+    assert only(records).peer == "b or a"
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class Entrant:
     skipped: str | None = None
     package: str | None = None
     unrounded: bool = False  # a family's reference, whose outputs are wider than the declared ones
+    compiles: bool = False
 
 
 def package_version(module: str) -> str | None:
@@ -60,7 +61,8 @@ def _of_family(job: Job, on_gpu: bool) -> list[Entrant]:
             prepared = contender.prepare(inputs.by_our_names(job, given))
             return _pinned(prepared, implementation="triton", plan=plan) if interpreted or plan else prepared
 
-        return Entrant(contender.name, role, prepare, order, not interpreted, skipped, contender.package)
+        package, compiles = contender.package, contender.compiles
+        return Entrant(contender.name, role, prepare, order, not interpreted, skipped, package, compiles=compiles)
 
     ours = Contender(OURS, lambda given: Prepared(case.ours(given)))
     if job.plans:

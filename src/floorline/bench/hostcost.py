@@ -19,12 +19,14 @@ def _call_all(calls: list[Callable[[], None]]) -> None:
 
 
 def measure(job: Job, station: Station, announce: Callable[[Stage], None], room: GuestRoom) -> dict[str, float]:
-    """Of each contender but the plain reference, and of our kernels launched as `kernel[grid](...)`."""
+    """Of each contender but the plain reference and torch.compile, and of our kernels as `kernel[grid](...)`."""
     room.admit(job.guest)
     announce(Stage("making inputs"))
     given = inputs.make_inputs(job, job.workloads[0], station.device)
     calls = {}
-    for entrant in (each for each in entrants(job, station.device) if not (each.skipped or each.unrounded)):
+    for entrant in entrants(job, station.device):
+        if entrant.skipped or entrant.unrounded or entrant.compiles:
+            continue
         announce(Stage("compiling", entrant.name, entrant.role))
         prepared = entrant.prepare(given)
         if prepared.reset:

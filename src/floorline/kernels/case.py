@@ -28,6 +28,7 @@ class Contender:
     prepare: Callable[[Inputs], Prepared]
     package: str | None = None  # the module that must be installed; `prepare` imports it
     on_cpu: bool = False
+    compiles: bool = False  # anew for each shape and process, which its host cost is not worth
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,6 @@ def compiled_peers(function: Callable[..., Any]) -> tuple[Contender, ...]:
                 compiled(**inputs)
             return Prepared(lambda: compiled(**inputs))
 
-        return Contender(name, prepare)
+        return Contender(name, prepare, compiles=True)
 
     return contender("torch.compile", "default"), contender("torch.compile autotuned", "max-autotune-no-cudagraphs")

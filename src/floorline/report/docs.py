@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from floorline.errors import InputError
+from floorline.kernels import registry
 from floorline.report import files, markdown
 from floorline.results import shipped
-from floorline.results.summary import by_device, summarise
+from floorline.results.summary import Summary, by_device, summarise
 
 # The blocks that each file must have. Any block may stand in either.
 REQUIRED = {
@@ -29,15 +30,27 @@ def _refuse(message: str) -> None:
     raise InputError(message)
 
 
+def _gaps(summaries: Sequence[Summary]) -> str:
+    """A paragraph on the built-in shapes that the run lacks, so that a scoreboard cannot hide them."""
+    recorded = {each.name: [shape.axes.items() for shape in each.shapes] for each in summaries}
+    gaps = []
+    for builtin in registry.builtins():
+        shapes = {frozenset(axes.items()) for axes in builtin.workloads}
+        lacking = sum(not any(shape <= axes for axes in recorded.get(builtin.name, ())) for shape in shapes)
+        if lacking:
+            gaps.append(f"{builtin.name} ({lacking} of {len(shapes)} shapes)")
+    return f"\n\nNot recorded: {', '.join(gaps)}." if gaps else ""
+
+
 def blocks() -> dict[str, str]:
     builtin = summarise(shipped.require_recorded(_refuse))
     published = summarise(shipped.recorded(_refuse, published=True))
     if len(devices := by_device([*builtin, *published])) > 1:
         raise InputError(f"the recorded runs must come from one device, but hold {', '.join(devices)}")
     return {
-        "headline": markdown.scoreboard(builtin, compact=True),
+        "headline": markdown.scoreboard(builtin, compact=True) + _gaps(builtin),
         "setting": markdown.setting(builtin),
-        "scoreboard": markdown.scoreboard(builtin),
+        "scoreboard": markdown.scoreboard(builtin) + _gaps(builtin),
         "time-left": markdown.time_left(builtin),
         "definitions": markdown.definitions(builtin),
         "published": markdown.scoreboard(published) if published else "No run of the published files is recorded.",

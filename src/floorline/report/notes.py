@@ -66,6 +66,9 @@ def method(summary: Summary) -> list[str]:
             notes.append("Times come from another tool, which does not state its method.")
         else:
             notes.append(f"Times are {mode}, by {timer.replace('cupti', 'CUPTI')} ({launch}).")
+    sustained = [shape for shape in summary.shapes if (t := shape.subject.floorline.timing) and t.mode == "sustained"]
+    if sustained and len({mode for mode, _, _ in ways}) > 1:
+        notes.append(f"Sustained: {'; '.join(shape_label(shape.axes) for shape in sustained)}.")
     notes += [f'"{name}" is one call on the host, by the host clock, and is never the peer.' for name in baselines]
     if names := dict.fromkeys(name for each in details for name in each.stand_ins):
         notes.append(f"Synthetic stand-ins replace the absent snapshots of {', '.join(names)}.")

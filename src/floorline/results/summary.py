@@ -121,7 +121,7 @@ class Summary:
     def peer(self) -> str | None:
         """Those that were fastest on some shape, the most frequent first."""
         wins = Counter(shape.peer.solution for shape in self.shapes if shape.peer)
-        return ", ".join(name for name, _ in wins.most_common()) or None
+        return " or ".join(name for name, _ in wins.most_common()) or None
 
     @property
     def speedup(self) -> float | None:

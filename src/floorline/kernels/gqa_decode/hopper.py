@@ -33,7 +33,6 @@ from floorline.kernels.runtime.gluon import (
     gl,
     jit,
     mma_v2,
-    prefetch,
     release_next_kernel,
     wait_for_previous_kernel,
 )
@@ -81,15 +80,6 @@ def _fetch_step(buffers, sources, stage, position, page, span, PAGE: gl.constexp
         _fetch(
             buffers[i].index(stage), sources[i], span[0], page, within_page(position, PAGE), exists(page, span[3]), PAGE
         )
-
-
-@jit
-def _prefetch_page_numbers(page_numbers, count, WARPS: gl.constexpr):
-    """The programs share out the packed list, so that it travels while they wait to learn which part is whose."""
-    thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0])).to(gl.int64)
-    sector = thread // 4 * 4 * gl.num_programs(0) + 4 * gl.program_id(0) + thread % 4
-    entry = sector * (256 // page_numbers.dtype.element_ty.primitive_bitwidth)
-    prefetch(page_numbers + entry, (entry < count) & (gl.program_id(1) == 0))
 
 
 @jit
@@ -154,8 +144,6 @@ def gqa_stream_kernel(
 
     if workspace is not None:
         release_next_kernel()
-    if kv_indptr is not None:
-        _prefetch_page_numbers(page_numbers, capacity, WARPS)
     sequence, kv_head, token, head = place_of_program(_along(ROWS, 2, RIGHT), ROWS, KV_HEADS, GROUP, TOKENS)
     offset, length, first, low, high = keys_of_program(
         sequence, seq_lens, kv_indptr, table_stride, capacity, window, TOKENS, PAGE, KEYS

@@ -38,13 +38,6 @@ def wait_for_previous_kernel():  # type: ignore[no-untyped-def]
     gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
-@jit
-def prefetch(pointers, wanted):  # type: ignore[no-untyped-def]
-    """Start bringing the 32 bytes at each wanted pointer into L2."""
-    PTX: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
-    gl.inline_asm_elementwise(PTX, "=r,l,r", [pointers, wanted.to(gl.int32)], gl.int32, is_pure=False, pack=1)
-
-
 def blocks(slot: Slot, *block: int) -> Any:
     """A TMA descriptor over a 16-bit tensor, with the swizzle that wgmma wants."""
     dtype = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}[slot.dtype]
@@ -63,7 +56,6 @@ __all__ = [
     "jit",
     "mbarrier",
     "mma_v2",
-    "prefetch",
     "release_next_kernel",
     "tma_load",
     "tma_store",
