@@ -23,6 +23,8 @@ NAMES = {"n": 6, "heads": 8, "indptr": torch.tensor([0, 2, 6])}
         ("9 ** 9 ** 9 ** 9 > 0", None),
         ("(1,) * 10 ** 12", None),
         ("n.__class__", None),
+        ("n == 6 or unknown", True),
+        pytest.param("-" * 900 + "n", None, id="too deep"),
         ("indptr.zero_()", None),
     ],
 )

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import random
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from bench.sets import definition, snapshot, solution, tensor, workload, write_folder
@@ -12,6 +14,8 @@ from support.paths import shared
 
 from floorline import jsonfile
 from floorline.errors import InputError
+from floorline.trace import lines
+from floorline.trace.models import Trace
 from floorline.trace.read import read_set
 from floorline.trace.write import write_set
 
@@ -188,6 +192,22 @@ def test_damage_anywhere_is_read_or_refused_with_its_file(tmp_path):
             refused += 1
         path.write_bytes(whole)
     assert refused > 200
+
+
+def test_the_cheap_reader_takes_only_what_the_models_take_and_reads_it_alike():
+    inputs = {"x": snapshot("x"), "w": {"type": "random"}, "s": {"type": "scalar", "value": 0.5}}
+    text, rng, taken = json.dumps(workload("a", 2, **inputs)), random.Random(0), 0
+    tokens = [found.span() for found in re.finditer(r'"[^"]*"|null|[0-9.]+', text)]
+    others = ['""', '"x"', '"type"', '"random"', '"7"', "7", "7.0", "-1", str(2**63), "true", "null", "{}", "[]"]
+    for start, end in (rng.choice(tokens) for _ in range(2000)):
+        line = text[:start] + rng.choice(others) + text[end:]
+        if found := lines.ordinary(line):
+            trace = Trace.model_validate(jsonfile.parse(Path("set"), line).value)
+            assert (found["definition"], found["workload"]) == (trace.definition, trace.workload.model_dump())
+            assert lines.workload_in(line).model_dump() == trace.workload.model_dump()
+            assert trace.solution is trace.evaluation is None
+            taken += 1
+    assert lines.ordinary(text) and 100 < taken < 1000
 
 
 @pytest.mark.slow

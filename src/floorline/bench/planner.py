@@ -48,7 +48,7 @@ def choose_workloads(trace_set: TraceSet, options: Options) -> dict[str, list[Wo
         wanted = {trace_set.solutions[name].definition for name in options.only}
         definitions = [each for each in definitions if each.name in wanted]
     if not options.shapes:
-        return {each.name: trace_set.workloads[each.name] for each in definitions}
+        return {each.name: list(trace_set.workloads[each.name]) for each in definitions}
     chosen: dict[str, dict[str, Workload]] = {}
     for axes in options.shapes:
         having = [each for each in definitions if axes.keys() <= each.axes.keys()]
@@ -74,7 +74,7 @@ def _absent(trace_set: TraceSet, definition: Definition, workload: Workload, fau
             if reason := snapshots.why_absent(path):
                 absent[name] = reason
             elif fault := snapshots.mismatch(path, source.tensor_key, shape, definition.inputs[name].dtype):
-                file, line = trace_set.origins[definition.name, workload.uuid]
+                file, line, _ = trace_set.origins[definition.name][workload.uuid]
                 faults.add(f"{file}:{line}: workload.inputs.{name}: {fault}")
     return absent
 

@@ -7,7 +7,7 @@ from floorline.bench.builtin import workload_id
 from floorline.bench.job import Machine
 from floorline.bench.serving import Service
 from floorline.errors import InputError, did_you_mean
-from floorline.trace.models import MAX_AXIS, Definition, ScalarInput, Workload
+from floorline.trace.models import MAX_AXIS, AxisRules, Definition, ScalarInput, Workload
 from floorline.trace.read import TraceSet
 
 # Judging holds the inputs twice, the reference in fp32, and the contenders' outputs.
@@ -43,7 +43,7 @@ def choose_definitions(trace_set: TraceSet, containing: str | None, named: Seque
     return chosen
 
 
-def workloads_with(definition: Definition, workloads: list[Workload], axes: dict[str, int]) -> list[Workload]:
+def workloads_with(definition: Definition, workloads: Sequence[Workload], axes: dict[str, int]) -> list[Workload]:
     """The set's workloads with these axes or, if it has none, a new one with the first workload's scalars."""
     if matching := [each for each in workloads if axes.items() <= (each.axes | definition.constants).items()]:
         return matching
@@ -53,7 +53,7 @@ def workloads_with(definition: Definition, workloads: list[Workload], axes: dict
         axes=axes,
         inputs={name: source for name, source in inputs.items() if isinstance(source, ScalarInput)},
     )
-    for path, message in made.axis_faults(definition):
+    for path, message in AxisRules(definition).faults(axes):
         raise InputError(f"--shape for {definition.name}: {path[-1]}: {message}")
     return [made]
 

@@ -48,5 +48,5 @@ class Distribution:
 
 def distribution(trace_set: TraceSet, definition: Definition) -> Distribution:
     variables = definition.variables
-    counts = Counter(tuple(map(each.axes.__getitem__, variables)) for each in trace_set.workloads[definition.name])
+    counts = Counter(tuple(map(axes.__getitem__, variables)) for axes in trace_set.axes(definition.name))
     return Distribution(definition, dict(sorted(counts.items())))

@@ -16,7 +16,7 @@ from floorline.report.tables import add_row, table
 from floorline.report.text import microseconds, printable
 from floorline.results.ceilings import Given, ceilings_of
 from floorline.results.record import Record
-from floorline.trace.models import Definition, Workload
+from floorline.trace.models import AxisRules, Definition, Workload
 from floorline.trace.read import TraceSet
 
 MAX_SHAPES = 1000  # listed when no shape is given
@@ -66,7 +66,7 @@ def find_definition(trace_set: TraceSet, text: str) -> Definition:
 def _shapes(definition: Definition, workloads: Sequence[Workload], axes: dict[str, int]) -> list[dict[str, int]]:
     if axes or not workloads:
         workloads = [Workload(uuid="asked", axes=axes)]
-        for path, message in workloads[0].axis_faults(definition):
+        for path, message in AxisRules(definition).faults(workloads[0].axes):
             wanted = " ".join(f"{name}=N" for name in definition.variables) or "no axes"
             raise InputError(f"{path[-1]}: {message}; {definition.name} takes {wanted}")
     shapes = sorted({workload.shape(definition) for workload in workloads})

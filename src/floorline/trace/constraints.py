@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+Names = Mapping[str, Any]
+
 MAX_LENGTH = 1000  # characters
 MAX_BITS = 256  # of any integer on the way
 
@@ -36,17 +38,21 @@ _METHODS = {"all", "any", "dim", "item", "max", "min", "numel", "size", "sum"}
 
 
 class _Undecided(Exception):
-    """The expression names something that is not known yet, or uses Python beyond this subset."""
+    """The expression uses Python beyond this subset, or numbers beyond these limits."""
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(text: str) -> ast.expr | str:
+def _parse(text: str) -> Callable[[Names], Any] | str:
     if len(text) > MAX_LENGTH:
         return f"is over the limit of {MAX_LENGTH} characters"
     try:
-        return ast.parse(text.strip(), mode="eval").body
+        tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         return f"is not a Python expression: {error}"
+    try:
+        return _compiled(tree)
+    except RecursionError:
+        return _undecided
 
 
 def syntax_fault(text: str) -> str | None:
@@ -62,48 +68,61 @@ def _arithmetic(kind: type, left: Any, right: Any) -> Any:
     return result
 
 
-def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
-    def each(nodes: list[ast.expr]) -> list[Any]:
-        return [_value(child, names) for child in nodes]
-
-    match node:
-        case ast.Constant(value=int() | float() as number):
-            return number
-        case ast.Name(id=name) if name in names:
-            return names[name]
-        case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
-            return tuple(each(items))
-        case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
-            return _OPERATORS[type(op)](_value(operand, names))
-        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            return _arithmetic(type(op), *each([left, right]))
-        case ast.BoolOp(op=op, values=values):
-            return (all if isinstance(op, ast.And) else any)(_value(child, names) for child in values)
-        case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _OPERATORS for op in ops):
-            terms = each([left, *rest])
-            return functools.reduce(
-                operator.and_, (_OPERATORS[type(op)](*terms[i : i + 2]) for i, op in enumerate(ops))
-            )
-        case ast.Slice(lower=lower, upper=upper, step=step):
-            return slice(*(part and _value(part, names) for part in (lower, upper, step)))
-        case ast.Subscript(value=value, slice=index):
-            return _value(value, names)[_value(index, names)]
-        case ast.Attribute(value=value, attr="shape"):
-            return tuple(_value(value, names).shape)
-        case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in _FUNCTIONS:
-            return _FUNCTIONS[name](*each(args))
-        case ast.Call(func=ast.Attribute(value=value, attr=method), args=args, keywords=[]) if method in _METHODS:
-            return getattr(_value(value, names), method)(*each(args))
+def _undecided(names: Names) -> Any:
     raise _Undecided
 
 
-def holds(text: str, names: Mapping[str, Any]) -> bool | None:
+def _compiled(node: ast.expr) -> Callable[[Names], Any]:
+    """The expression as nested functions, so that a large set does not walk the tree for each workload."""
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return lambda names: number
+        case ast.Name(id=name):
+            return operator.itemgetter(name)
+        case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
+            return _applied(lambda *values: values, *items)
+        case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+            return _applied(_OPERATORS[type(op)], operand)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+            return _applied(functools.partial(_arithmetic, type(op)), left, right)
+        case ast.BoolOp(op=op, values=values):
+            join, parts = all if isinstance(op, ast.And) else any, [*map(_compiled, values)]
+            return lambda names: join(part(names) for part in parts)
+        case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _OPERATORS for op in ops):
+            tests = [_OPERATORS[type(op)] for op in ops]
+            return _applied(tests[0] if len(tests) == 1 else functools.partial(_chained, tests), left, *rest)
+        case ast.Slice(lower=lower, upper=upper, step=step):
+            bounds = [part and _compiled(part) for part in (lower, upper, step)]
+            return lambda names: slice(*(bound and bound(names) for bound in bounds))
+        case ast.Subscript(value=value, slice=index):
+            return _applied(operator.getitem, value, index)
+        case ast.Attribute(value=value, attr="shape"):
+            return _applied(lambda tensor: tuple(tensor.shape), value)
+        case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in _FUNCTIONS:
+            return _applied(_FUNCTIONS[name], *args)
+        case ast.Call(func=ast.Attribute(value=value, attr=method), args=args, keywords=[]) if method in _METHODS:
+            return _applied(lambda tensor, *given: getattr(tensor, method)(*given), value, *args)
+    return _undecided
+
+
+def _chained(tests: list[Callable[..., Any]], *terms: Any) -> Any:
+    return functools.reduce(operator.and_, (test(*terms[i : i + 2]) for i, test in enumerate(tests)))
+
+
+def _applied(function: Callable[..., Any], *nodes: ast.expr) -> Callable[[Names], Any]:
+    match parts := [*map(_compiled, nodes)]:
+        case [left, right]:
+            return lambda names: function(left(names), right(names))
+    return lambda names: function(*[part(names) for part in parts])
+
+
+def holds(text: str, names: Names) -> bool | None:
     """None if it cannot be told from `names`: axes, and tensors once there are any."""
     if isinstance(parsed := _parse(text), str):
         return None
     try:
-        return bool(_value(parsed, names))
+        return bool(parsed(names))
     except (ZeroDivisionError, IndexError):
         return False
-    except (_Undecided, ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError):
+    except (_Undecided, ArithmeticError, AttributeError, KeyError, RuntimeError, TypeError, ValueError):
         return None

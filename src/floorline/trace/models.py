@@ -128,6 +128,32 @@ class Definition(Model):
                     yield ("reference",), "has no top-level `def run`"
 
 
+class AxisRules:
+    """What a definition asks of a workload's axes, worked out once for all of its workloads."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition, self._constants, self._variables = definition, definition.constants, definition.variables
+        self._open = [text for text in definition.constraints or () if not constraints.holds(text, self._constants)]
+
+    def faults(self, axes: dict[str, int]) -> list[Fault]:
+        definition, constants = self.definition, self._constants
+        found: list[Fault] = []
+        for name, size in axes.items():
+            if name not in definition.axes:
+                found.append(
+                    (("axes", name), f"{definition.name} has no such axis{did_you_mean(name, definition.axes)}")
+                )
+            elif constants.get(name, size) != size:
+                found.append((("axes", name), f"is {size}, but {definition.name} fixes it at {constants[name]}"))
+        for name in self._variables:
+            if name not in axes:
+                found.append((("axes", name), "is missing"))
+        for text in self._open:
+            if constraints.holds(text, axes | constants) is False:
+                found.append((("axes",), f"the constraint {text!r} is false"))
+        return found
+
+
 class RandomInput(Model):
     type: Literal["random"]
 
@@ -160,20 +186,6 @@ class Workload(Model):
     def shape(self, definition: Definition) -> tuple[int, ...]:
         """The runtime axes, in the definition's order."""
         return tuple(self.axes[name] for name in definition.variables)
-
-    def axis_faults(self, definition: Definition) -> Iterator[Fault]:
-        constants = definition.constants
-        for name, size in self.axes.items():
-            if name not in definition.axes:
-                yield ("axes", name), f"{definition.name} has no such axis{did_you_mean(name, definition.axes)}"
-            elif constants.get(name, size) != size:
-                yield ("axes", name), f"is {size}, but {definition.name} fixes it at {constants[name]}"
-        for name in definition.variables:
-            if name not in self.axes:
-                yield ("axes", name), "is missing"
-        for text in definition.constraints or ():
-            if constraints.holds(text, self.axes | constants) is False:
-                yield ("axes",), f"the constraint {text!r} is false"
 
     def input_faults(self, definition: Definition) -> Iterator[Fault]:
         for name, source in self.inputs.items():

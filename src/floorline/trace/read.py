@@ -1,8 +1,7 @@
 """Reading a Trace folder. Every fault is listed in one pass, with its file, line and field."""
 
 import gc
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,13 +11,14 @@ from pydantic import ValidationError
 from floorline import jsonfile
 from floorline.errors import InputError, did_you_mean
 from floorline.jsonfile import Document
+from floorline.trace import lines
 from floorline.trace.models import (
+    AxisRules,
     Definition,
     Fault,
     Model,
     SnapshotInput,
     Solution,
-    Source,
     Trace,
     Workload,
     leaves_folder,
@@ -28,16 +28,22 @@ MAX_FAULTS_SHOWN = 50
 MAX_FAULTS = 1000  # reading stops here
 
 M = TypeVar("M", bound=Model)
+Origin = tuple[Path, int, str]  # a file, a line number, and that line
 
 
 @dataclass
 class TraceSet:
     root: Path | None = None  # None for a set made in memory
     definitions: dict[str, Definition] = field(default_factory=dict)
-    workloads: dict[str, list[Workload]] = field(default_factory=dict)  # by definition; every definition has a list
+    workloads: dict[str, Sequence[Workload]] = field(default_factory=dict)  # every definition has an entry
     solutions: dict[str, Solution] = field(default_factory=dict)
-    origins: dict[tuple[str, str], tuple[Path, int]] = field(default_factory=dict)  # (definition, uuid) -> file, line
+    origins: dict[str, dict[str, Origin]] = field(default_factory=dict)  # by definition and uuid
     warnings: list[str] = field(default_factory=list)
+
+    def axes(self, name: str) -> list[dict[str, int]]:
+        """Of each of a definition's workloads."""
+        workloads = self.workloads[name]
+        return workloads.axes if isinstance(workloads, lines.StoredWorkloads) else [each.axes for each in workloads]
 
 
 class Faults:
@@ -136,58 +142,39 @@ def _read_named(kind: type[Any], folder: Path, faults: Faults) -> tuple[dict[str
     return models, documents
 
 
-class _LazyInputs(Mapping[str, Source]):
-    """A checked line's inputs, parsed again when asked for: as objects they take four times the memory."""
-
-    __slots__ = ("_content",)
-
-    def __init__(self, line: str) -> None:
-        self._content: str | Mapping[str, Source] = line
-
-    def _parsed(self) -> Mapping[str, Source]:
-        if isinstance(self._content, str):
-            self._content = Workload.model_validate(json.loads(self._content)["workload"]).inputs
-        return self._content
-
-    def __getitem__(self, name: str) -> Source:
-        return self._parsed()[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parsed())
-
-    def __len__(self) -> int:
-        return len(self._parsed())
-
-
-def _quickly(line: str) -> Trace | None:
-    """The line as pydantic's own parser reads it, or None if the slower one that can name a fault has to."""
-    try:
-        trace = Trace.model_validate_json(line)
-    except ValueError:
-        return None
-    workload = trace.workload
-    keys = len(workload.axes) + len(workload.inputs)
-    keys += sum([len(each.__pydantic_fields_set__) for each in (trace, workload, *workload.inputs.values())])
-    # That parser keeps the last of two equal keys. With a colon for each key and no list, none was lost or nested.
-    return trace if keys == line.count(":") and "[" not in line and trace.evaluation is None else None
-
-
 class _WorkloadReader:
     def __init__(self, into: TraceSet, faults: Faults, allow_outside: bool, whole: bool) -> None:
         """`whole` says that every definition was read; if one was not, its workloads are no further news."""
         self._into, self._faults, self._allow_outside, self._whole = into, faults, allow_outside, whole
-        self._by_id: dict[str, dict[str, Workload]] = {name: {} for name in into.definitions}
-        self._sound: set[Any] = set()  # axes and kinds of input found right; large sets repeat a few many times
+        self._stored = {name: lines.StoredWorkloads() for name in into.definitions}
+        into.workloads, into.origins = {**self._stored}, {name: {} for name in into.definitions}
+        self._axis_rules = {name: AxisRules(definition) for name, definition in into.definitions.items()}
+        self._sound: set[Any] = set()  # kinds of input found right; a large set repeats a few many times
 
     def read(self, path: Path) -> None:
         for number, line in self._lines(path):
-            trace = _quickly(line) or self._carefully(path, number, line)
-            if trace is None or not (self._whole or trace.definition in self._by_id):
+            if (found := lines.ordinary(line)) and self._is_sound(found["definition"], workload := found["workload"]):
+                self._keep(found["definition"], workload["uuid"], workload["axes"], (path, number, line))
+                continue
+            trace = self._carefully(path, number, line)
+            if trace is None or not (self._whole or trace.definition in self._stored):
                 continue
             if faults := self._inconsistencies(trace):
                 self._faults.add_all(Document(path, number, line, None), faults)
             else:
-                self._keep(trace, path, number, line)
+                self._keep(trace.definition, trace.workload.uuid, trace.workload.axes, (path, number, line))
+
+    def _is_sound(self, name: str, workload: dict[str, Any]) -> bool:
+        if (rules := self._axis_rules.get(name)) is None or rules.faults(workload["axes"]):
+            return False
+        inputs = workload.get("inputs", {})
+        if (kinds := (name, *inputs, *[source["type"] for source in inputs.values()])) not in self._sound:
+            if any(Workload.model_validate(workload).input_faults(rules.definition)):
+                return False
+            self._sound.add(kinds)
+        return self._allow_outside or not any(
+            map(leaves_folder, {source["path"] for source in inputs.values() if source["type"] == "safetensors"})
+        )
 
     def _lines(self, path: Path) -> Iterator[tuple[int, str]]:
         try:
@@ -206,18 +193,9 @@ class _WorkloadReader:
     def _inconsistencies(self, trace: Trace) -> list[Fault]:
         name, workload = trace.definition, trace.workload
         if (definition := self._into.definitions.get(name)) is None:
-            return [(("definition",), f"no definition is named {name!r}{did_you_mean(name, self._by_id)}")]
-        faults, sources = list[Fault](), workload.inputs.values()
-        for key, check in (
-            ((name, *workload.inputs, *map(type, sources)), workload.input_faults),
-            ((*workload.axes.items(), name, None), workload.axis_faults),
-        ):
-            if key not in self._sound:
-                faults += check(definition)
-                if not faults:
-                    self._sound.add(key)
-        paths = {source.path for source in sources if type(source) is SnapshotInput}
-        if not self._allow_outside and any(map(leaves_folder, paths)):
+            return [(("definition",), f"no definition is named {name!r}{did_you_mean(name, self._stored)}")]
+        faults = [*workload.input_faults(definition), *self._axis_rules[name].faults(workload.axes)]
+        if not self._allow_outside:
             faults += [
                 (
                     ("inputs", each, "path"),
@@ -232,18 +210,14 @@ class _WorkloadReader:
                 faults.append(((part,), "must be null under workloads/; results belong under traces/"))
         return faults
 
-    def _keep(self, trace: Trace, path: Path, number: int, line: str) -> None:
-        into, name, workload = self._into, trace.definition, trace.workload
-        first = self._by_id[name].setdefault(workload.uuid, workload)
-        if first is workload:
-            if workload.inputs:
-                vars(workload)["inputs"] = _LazyInputs(line)
-            into.workloads[name].append(workload)
-            into.origins[name, workload.uuid] = (path, number)
+    def _keep(self, name: str, uuid: str, axes: dict[str, int], origin: Origin) -> None:
+        into, stored, (path, number, line) = self._into, self._stored[name], origin
+        if (first := into.origins[name].setdefault(uuid, origin)) is origin:
+            stored.lines.append(line)
+            stored.axes.append(axes)
             return
-        file, line_number = into.origins[name, workload.uuid]
-        used = f"{path}:{number}: workload.uuid: {workload.uuid!r} is already used at {file}:{line_number}"
-        if first == workload:
+        used = f"{path}:{number}: workload.uuid: {uuid!r} is already used at {first[0]}:{first[1]}"
+        if line == first[2] or lines.workload_in(line) == lines.workload_in(first[2]):
             into.warnings.append(f"{used}; this copy is ignored")
         else:
             self._faults.add(f"{used}, for a different workload")
@@ -265,7 +239,7 @@ def read_set(root: Path, *, skip_bad_lines: bool = False, allow_outside_paths: b
         if whole and solution.definition not in definitions:
             faults.add(documents[name].problem(["definition"], f"no definition is named {solution.definition!r}"))
 
-    found = TraceSet(root, definitions, {name: [] for name in definitions}, solutions)
+    found = TraceSet(root, definitions, solutions=solutions)
     line_faults = Faults(limit=None) if skip_bad_lines else faults
     collecting = gc.isenabled()
     gc.disable()  # nothing here is garbage, and looking for it would take half the time on a large set
