@@ -143,9 +143,9 @@ def test_the_compiler_takes_the_whole_chain_as_one_graph(rig, inputs, monkeypatc
     chain.stage(lambda x: (x * 2, x + 1), outputs=("a", "b"))
     chain.stage(lambda a, b, *, scale=2: a * b * scale)
     monkeypatch.setattr(rig, "capture", lambda call, reset: lambda: rig.taking(1, call()))
-    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 1)
-    for x in (inputs["x"], inputs["x"][:4]):  # a sweep must not run into that limit
-        assert chain.profile({"x": x}, trials=2, fused="compile").fused_us == [1 + 3] * 2
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for x in (inputs["x"], inputs["x"][:4]):  # a sweep must not run into that limit
+            assert chain.profile({"x": x}, trials=2, fused="compile").fused_us == [1 + 3] * 2
 
 
 @pytest.mark.parametrize(
