@@ -15,7 +15,6 @@ from floorline.bench import inputs
 from floorline.bench.job import OURS, Job
 from floorline.kernels.case import Contender, Prepared, case_of
 from floorline.kernels.planning import describe
-from floorline.kernels.runtime.scope import scoped
 from floorline.results.record import Role
 
 
@@ -42,14 +41,6 @@ def package_version(module: str) -> str | None:
     return str(getattr(sys.modules.get(module), "__version__", "unknown version"))
 
 
-def _pinned(prepared: Prepared, **scope: Any) -> Prepared:
-    def call() -> Any:
-        with scoped(**scope):
-            return prepared.call()
-
-    return replace(prepared, call=call)
-
-
 def _of_family(job: Job, on_gpu: bool) -> list[Entrant]:
     assert job.service
     case, order = case_of(job.service.signature), inputs.our_output_order(job)
@@ -59,7 +50,7 @@ def _of_family(job: Job, on_gpu: bool) -> list[Entrant]:
 
         def prepare(given: dict[str, Any]) -> Prepared:
             prepared = contender.prepare(inputs.by_our_names(job, given))
-            return _pinned(prepared, implementation="triton", plan=plan) if interpreted or plan else prepared
+            return prepared.pinned(implementation="triton", plan=plan) if interpreted or plan else prepared
 
         package, compiles = contender.package, contender.compiles
         return Entrant(contender.name, role, prepare, order, not interpreted, skipped, package, compiles=compiles)

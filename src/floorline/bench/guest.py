@@ -16,12 +16,12 @@ from floorline.bench.job import AnySolution, Refused, Uncapturable, Verdict
 from floorline.bench.station import Station
 from floorline.bench.threads import watch_threads
 from floorline.bench.transfer import pack, unpack
-from floorline.bench.variation import Recipe, Variation, flat_bytes
+from floorline.bench.variation import Recipe, Variation
 from floorline.bench.witness import Shown, Witness
 from floorline.errors import InputError
 from floorline.kernels.case import torch_dtype
 from floorline.measure import timing
-from floorline.measure.compare import same_bits
+from floorline.measure.compare import flat_bytes, same_bits
 from floorline.measure.seal import Seal
 from floorline.measure.timeline import Sample
 from floorline.measure.timers import Mode, Step

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from floorline.bench.variation import flat_bytes
+from floorline.measure.compare import flat_bytes
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 
 from floorline.bench.job import Job
 from floorline.kernels.family import FLOATS
+from floorline.measure.compare import flat_bytes
 from floorline.trace.models import SnapshotInput, Workload
 
 VARIANTS = 2**16
@@ -34,11 +35,6 @@ def recipe_for(job: Job, workload: Workload, seed: int) -> Recipe:
     drawn = [name for name in tensors if not isinstance(workload.inputs.get(name), SnapshotInput)]
     scaled = [name for name in floats if name in drawn or not drawn]
     return Recipe(seed, tuple(scaled), tuple(name for name in drawn if name not in floats))
-
-
-def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a contiguous tensor."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class Variation:

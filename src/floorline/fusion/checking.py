@@ -9,6 +9,7 @@ from torch import Tensor
 from floorline.errors import InputError
 from floorline.fusion.recorder import tensors_by_path, tensors_in
 from floorline.kernels.family import Tolerance
+from floorline.kernels.runtime.slot import dtype_name
 from floorline.measure.compare import compare, default_tolerance, passes_a_constant
 
 # The reference is the chain itself, which rounds at every stage: an fp16 score near 30 moves its weight by 0.8%.
@@ -30,7 +31,7 @@ def require_same_layout(replicas: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _tolerance(tensor: Tensor) -> Tolerance:
-    own = default_tolerance(str(tensor.dtype).removeprefix("torch."), ())
+    own = default_tolerance(dtype_name(tensor.dtype), ())
     return own if own.element > _CHAIN.element else _CHAIN
 
 

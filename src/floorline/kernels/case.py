@@ -1,13 +1,14 @@
 """What a family's `cases.py` is made of: how to build inputs, and who is timed on them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from floorline.kernels import registry
 from floorline.kernels.family import Axes, Builtin, Signature
+from floorline.kernels.runtime.scope import scoped
 
 Inputs = Mapping[str, Any]  # by the signature's names
 Shapes = Mapping[str, tuple[int, ...]]
@@ -20,6 +21,15 @@ class Prepared:
     call: Callable[[], Any]  # returns the outputs in the signature's order
     reset: Callable[[], object] | None = None  # refreshes private copies of inputs that `call` overwrites
     finish: Callable[[Any], Any] | None = None  # brings what `call` returned into the signature's layout and units
+
+    def pinned(self, **scope: Any) -> "Prepared":
+        """The same, with our ops held to an implementation or a plan."""
+
+        def call() -> Any:
+            with scoped(**scope):
+                return self.call()
+
+        return replace(self, call=call)
 
 
 @dataclass(frozen=True)

@@ -41,9 +41,13 @@ def _position(flat: int, shape: torch.Size) -> list[int]:
     return [int(i) for i in torch.unravel_index(torch.tensor(flat), shape)] if shape else []
 
 
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    flat = (t.contiguous().as_strided((t.numel(),), (1,)).view(torch.uint8) for t in (a, b))
-    return a.shape == b.shape and torch.equal(*flat)
+    return a.shape == b.shape and torch.equal(flat_bytes(a.contiguous()), flat_bytes(b.contiguous()))
 
 
 def passes_a_constant(expected: torch.Tensor, tolerance: Tolerance) -> bool:

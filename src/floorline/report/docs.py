@@ -47,10 +47,11 @@ def blocks() -> dict[str, str]:
     published = summarise(shipped.recorded(_refuse, published=True))
     if len(devices := by_device([*builtin, *published])) > 1:
         raise InputError(f"the recorded runs must come from one device, but hold {', '.join(devices)}")
+    gaps = _gaps(builtin)
     return {
-        "headline": markdown.scoreboard(builtin, compact=True) + _gaps(builtin),
+        "headline": markdown.scoreboard(builtin, compact=True) + gaps,
         "setting": markdown.setting(builtin),
-        "scoreboard": markdown.scoreboard(builtin) + _gaps(builtin),
+        "scoreboard": markdown.scoreboard(builtin) + gaps,
         "time-left": markdown.time_left(builtin),
         "definitions": markdown.definitions(builtin),
         "published": markdown.scoreboard(published) if published else "No run of the published files is recorded.",

@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from floorline.fusion.analysis import Cell
+from floorline.kernels.planning import ceil_div
 from floorline.report import svg
 from floorline.report.text import shortened
 
 MAX_PANELS = 12  # of the plot over batch
 MAX_SERIES = 12  # in a legend
-_COLOURS = (svg.BLUE, "#e08a00", "#0b9a6d", "#b5479b", "#39aee0", "#7a5c3a", "#555e6b")
 _PARTS = ("launch (measured)", "B: bytes (estimated)", "S: remainder")
 
 Tooltips = dict[str, list[str]]
@@ -53,7 +53,7 @@ def _legend(figure: Figure, axes: Axes, columns: int) -> None:
 
 def _marks(axes: Axes, i: int, name: str, xs: Sequence[float], ys: Sequence[float]) -> str:
     """The i-th series. Returns its id. The label's space keeps matplotlib from dropping one that starts with `_`."""
-    style = {"color": _COLOURS[i % len(_COLOURS)], "marker": "os^Dv"[i % 5], "linestyle": "", "mec": "white"}
+    style = {"color": svg.SERIES[i % len(svg.SERIES)], "marker": "os^Dv"[i % 5], "linestyle": "", "mec": "white"}
     axes.plot(xs, ys, label=f" {shortened(name, 56)}", gid=f"series-{i}", markersize=7)[0].set(**style)
     return f"series-{i}"
 
@@ -74,7 +74,7 @@ def _stacked(cells: Sequence[Cell]) -> tuple[Figure, Tooltips]:
         rows, parts = range(len(here)), [_parts(cell) for cell in here]
         for j, label in enumerate(_PARTS):
             starts = [sum(us for us in each[:j] if (us < 0) == (each[j] < 0)) for each in parts]
-            axes.barh(rows, [each[j] for each in parts], 0.62, starts, color=_COLOURS[j], label=label)
+            axes.barh(rows, [each[j] for each in parts], 0.62, starts, color=svg.SERIES[j], label=label)
         axes.plot([*map(sum, parts)], rows, "D", color=svg.INK, mec="white", label="all three", gid=f"sums-{i}")
         tooltips[f"sums-{i}"] = [*map(_tooltip, here)]
         axes.use_sticky_edges = False
@@ -120,13 +120,13 @@ def _across_gpus(cells: Sequence[Cell]) -> tuple[Figure, Tooltips]:
 
 def _over_batch(sweeps: Sequence[Sequence[Cell]]) -> tuple[Figure, Tooltips]:
     columns = min(3, len(sweeps))
-    rows, tooltips = -(-len(sweeps) // columns), {}
+    rows, tooltips = ceil_div(len(sweeps), columns), {}
     figure = Figure((max(6.5, 3.7 * columns), 0.4 + 3 * rows), layout="constrained")
     for i, here in enumerate(sweeps):
         axes, batches = figure.add_subplot(rows, columns, i + 1), [cell.key.batch or 1 for cell in here]
         axes.axhline(0, color=svg.INK, linewidth=0.8)
         for j, us in enumerate(zip(*map(_parts, here), strict=True)):
-            axes.plot(batches, us, marker="os^"[j], color=_COLOURS[j], label=_PARTS[j], gid=f"part-{i}-{j}")
+            axes.plot(batches, us, marker="os^"[j], color=svg.SERIES[j], label=_PARTS[j], gid=f"part-{i}-{j}")
             tooltips[f"part-{i}-{j}"] = [*map(_tooltip, here)]
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")

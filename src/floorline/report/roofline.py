@@ -19,7 +19,6 @@ from floorline.results.summary import ShapeResult, Summary
 MAX_LEGEND = 20  # op types
 _LEAST, _MOST = 1e-12, 1e30  # a figure outside these is from a damaged record, and would overflow the axes
 # Seven colours and five markers, so that 35 op types differ and none relies on colour alone.
-_COLOURS = (svg.BLUE, "#e08a00", "#0b9a6d", "#b5479b", "#39aee0", "#7a5c3a", "#555e6b")
 _MARKERS = "os^Dv"
 
 
@@ -72,7 +71,7 @@ def roofline(summaries: dict[str, Summary]) -> tuple[str, int] | None:
     if not points or not ceilings or not _LEAST < ceilings[1] < _MOST:
         return None
     op_types = sorted({summaries[key].op_type for key in points})
-    looks = dict(zip(op_types, zip(itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)), strict=False))
+    looks = dict(zip(op_types, zip(itertools.cycle(svg.SERIES), itertools.cycle(_MARKERS)), strict=False))
     with svg.styled():
         figure = Figure((11.5, 4.6))
         axes = figure.add_axes((0.065, 0.11, 0.76, 0.87))

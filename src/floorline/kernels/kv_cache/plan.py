@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from floorline.hardware.device import Device
+from floorline.kernels.gqa_decode.plan import SCALE_BLOCK
 from floorline.kernels.planning import next_power_of_2
 
-BLOCK = 64  # tokens that share scales
+BLOCK = SCALE_BLOCK  # tokens that share scales
 # The newest tokens are also kept unquantised, in a ring: a block, and 8 more, so that taking back up to 8 speculative
 # tokens finds the whole of the block that this opens again.
 STAGED = BLOCK + 8

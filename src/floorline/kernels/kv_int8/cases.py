@@ -11,7 +11,6 @@ from floorline.kernels.kv_int8 import reference
 from floorline.kernels.kv_int8.op import dequantize_kv, quantize_kv
 from floorline.kernels.kv_int8.plan import LADDER, Rung
 from floorline.kernels.kv_int8.spec import DEQUANTIZE, QUANTIZE
-from floorline.kernels.runtime.scope import scoped
 
 
 def _scales(shapes: Shapes, generator: torch.Generator) -> Tensor:
@@ -38,16 +37,7 @@ def _ours(inputs: Inputs) -> Callable[[], Tensor]:
 
 
 def _rung(rung: Rung) -> Contender:
-    def prepare(inputs: Inputs) -> Prepared:
-        ours = _ours(inputs)
-
-        def call() -> Tensor:
-            with scoped(plan=rung):
-                return ours()
-
-        return Prepared(call)
-
-    return Contender(rung.name, prepare)
+    return Contender(rung.name, lambda inputs: Prepared(_ours(inputs)).pinned(plan=rung))
 
 
 def _torch_quantize(x: Tensor, scale: Tensor) -> Tensor:
