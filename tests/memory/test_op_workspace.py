@@ -1,3 +1,4 @@
+import functools
 import random
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from floorline import ops
 from floorline.errors import InputError
 from floorline.hardware.device import H100
+from floorline.kernels.gqa_decode import plan
 from floorline.kernels.runtime.scope import observe
 from floorline.memory import op_workspace
 
@@ -32,6 +34,23 @@ def test_the_bound_is_the_most_that_any_call_in_the_range_declares():
     for _ in range(6):
         n, k, most = rng.choice([8, 100, 256, 512]), rng.choice([4096, 8201, 30000]), rng.randint(1, 300)
         assert op_workspace("gemm", M=range(1, most + 1), N=n, K=k) == max(declared(m + 1, n, k) for m in range(most))
+
+
+def test_decode_attentions_bound_covers_shorter_caches_and_several_query_tokens():
+    rng, needs = random.Random(0), []
+    for _ in range(12):
+        kv_heads, group, tokens = rng.choice([1, 2, 8]), rng.choice([1, 4, 7]), rng.choice([1, 3, 8])
+        size, most, longest = rng.choice([40, 128, 256]), rng.choice([1, 9, 200]), rng.choice([3000, 70000])
+        heads = {"num_qo_heads": kv_heads * group * tokens, "num_kv_heads": kv_heads, "head_dim": size}
+        bound = op_workspace("gqa_decode", batch_size=range(1, most + 1), kv_len=longest, **heads)
+        for batch, keys in ((rng.randint(1, most), rng.randint(1, longest)) for _ in range(10)):
+            q = torch.empty(batch, tokens, kv_heads * group, size, dtype=torch.bfloat16, device="meta")
+            cache = q.new_empty(batch, keys, kv_heads, size)
+            with ops.use("triton"):
+                (call,) = observe(functools.partial(ops.gqa_decode, q, cache, cache), dry=True, device=H100)
+            needs.append(plan.workspace_bytes(call.problem, plan.default(call.problem, H100)))
+            assert needs[-1] <= bound
+    assert sum(map(bool, needs)) > 30
 
 
 def test_the_largest_call_does_not_need_the_most():

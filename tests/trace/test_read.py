@@ -217,7 +217,7 @@ def test_100_000_workloads_need_little_memory_and_no_torch(tmp_path):
         "import pathlib, re, sys; from floorline.trace.read import read_set\n"
         "peak = lambda: int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])\n"
         "before = peak(); found = read_set(pathlib.Path(sys.argv[1]))\n"
-        "print(len(found.workloads['gate']), (peak() - before) // 1024, int('torch' in sys.modules))"
+        "print(len([*found.workloads['gate']]), (peak() - before) // 1024, int('torch' in sys.modules))"
     )
     count, mib, torch = map(int, subprocess.check_output([sys.executable, "-c", program, tmp_path]).split())
     assert (count, torch) == (100_000, 0) and mib < 160

@@ -91,7 +91,11 @@ class StoredWorkloads(Sequence[Workload]):
 
     @functools.cached_property
     def _workloads(self) -> list[Workload]:
-        return [*map(workload_in, self.lines)]
+        made = []
+        for line, axes in zip(self.lines, self.axes, strict=True):
+            made.append(workload_in(line))
+            made[-1].axes = axes  # the same values, held once
+        return made
 
     def __getitem__(self, index: Any) -> Any:
         return self._workloads[index]
