@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from support.examples import GDN
+from support.examples.gdn_decode import GDN
 from support.golden import golden_case
 from support.kernels import DEVICE, faults, generator, inputs_of, kernel
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from support.examples import GEMM
+from support.examples.gemm import GEMM
 from support.kernels import DEVICE, faults, fenced, generator, inputs_of, kernel
 
 from floorline import ops

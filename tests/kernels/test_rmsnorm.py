@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support.examples import FUSED_NORM, NORM
+from support.examples.rmsnorm import FUSED_NORM, NORM
 from support.kernels import DEVICE, faults, generator, inputs_of, kernel
 
 from floorline import ops

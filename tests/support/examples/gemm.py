@@ -1,0 +1,19 @@
+from floorline import ops
+from support.examples.example import Example
+from support.kernels import DEVICE, inputs_of
+
+GEMM = "dense_gemm_bf16_nt_n4096_k4096"
+
+
+def _gemm(n, k):
+    return lambda length, seed, device: inputs_of(GEMM, seed, device, M=length, N=n, K=k)
+
+
+EXAMPLES = (
+    Example("gemm", ops.gemm, GEMM, _gemm(200, 328), length=70),
+    Example("gemm-unaligned", ops.gemm, GEMM, _gemm(51, 77), length=70),
+    Example("gemm-split", ops.gemm, GEMM, _gemm(40, 8200)),
+    # On an H100, the Gluon kernel alone, and with a second kernel for the last rows.
+    Example("gemm-waves", ops.gemm, GEMM, _gemm(2040, 1032), length=4170 if DEVICE.type == "cuda" else 9),
+    Example("gemm-overlapped", ops.gemm, GEMM, _gemm(4096, 2056 if DEVICE.type == "cuda" else 24), length=1030),
+)
