@@ -102,7 +102,12 @@ def test_a_bad_tensor_is_named(example):
             "contiguous": (torch.stack([t, t], -1)[..., 0], ValueError),
         }
         for cause, (bad, kind) in spoiled.items():
-            if (name, cause) in {("state_indices", "contiguous"), ("x", "shape"), (first, "is on meta")}:
+            if (name, cause) in {
+                ("state_indices", "contiguous"),
+                ("x", "shape"),
+                (first, "is on meta"),
+                *example.lenient,
+            }:
                 continue  # valid in themselves
             with pytest.raises(kind, match=rf"^{name}: .*{cause}"):
                 run(example, arguments | {name: bad})

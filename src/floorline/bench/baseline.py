@@ -32,9 +32,7 @@ def host_baseline(job: Job, judge: Judge, announce: Callable[[Stage], None]) -> 
         returned = function(**given)
         us = (time.perf_counter() - began) * 1e6
         outputs = [each.to(judge.form.device) for each in (returned if isinstance(returned, tuple) else [returned])]
-        verdict = judge.verdict(
-            judge.form.outputs(outputs, inputs.our_output_order(job), True), judge.draw.expected, ()
-        )
+        verdict = judge.verdict(judge.form.outputs(outputs, inputs.our_output_order(job), True), judge.draw, ())
         entry.samples = [us] * (verdict.status == "PASSED")
     except Exception as error:
         verdict = failure(error)

@@ -26,10 +26,12 @@ def _try(builtin: Builtin, implementation: Implementation, station: Station) -> 
     try:
         with ops.use(implementation):
             results = [case.ours(inputs)(), case.reference(**inputs)]
-        actual, expected = (result if isinstance(result, tuple) else (result,) for result in results)
-        for output, got, wanted in zip(signature.outputs, actual, expected, strict=True):
-            if fault := compare(got, wanted, signature.tolerances[output.name]).fault:
-                return {"status": "failed", "note": f"{output.name}: {fault}"}
+        names = [output.name for output in signature.outputs]
+        actual, expected = (dict(zip(names, r if isinstance(r, tuple) else (r,), strict=True)) for r in results)
+        judged = case.judge(inputs, actual, expected) if case.judge else {}
+        for name, tolerance in signature.tolerances.items():
+            if fault := judged[name] if name in judged else compare(actual[name], expected[name], tolerance).fault:
+                return {"status": "failed", "note": f"{name}: {fault}"}
     except Unavailable as reason:
         return {"status": "unavailable", "note": reason.why}
     except Exception as error:

@@ -12,9 +12,9 @@ import torch
 from floorline.bench import inputs
 from floorline.bench.entrants import Entrant
 from floorline.bench.job import Job, Refused, Verdict
-from floorline.kernels.case import Prepared, torch_dtype
+from floorline.kernels.case import Prepared, case_of, torch_dtype
 from floorline.kernels.runtime.slot import dtype_name
-from floorline.measure.compare import compare, passes_a_constant, same_bits
+from floorline.measure.compare import Comparison, compare, passes_a_constant, same_bits
 from floorline.trace.models import Definition, Status
 
 
@@ -99,7 +99,7 @@ class Judge:
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self.form = Form(job.definition, job.definition.shapes(job.workloads[0].axes), device)
-        self.tolerances = inputs.tolerances(job)
+        self.tolerances, self._service = inputs.tolerances(job), job.service
         self.live: dict[str, Any] = {}
 
     def load(self, draw: inputs.Draw) -> None:
@@ -130,7 +130,7 @@ class Judge:
                 torch.cuda.synchronize()
             finished = prepared.finish(returned) if prepared.finish else returned
             outputs = self.form.outputs(finished, entrant.output_names, entrant.unrounded)
-            return self.verdict(outputs, self.draw.expected, [*self._changed_inputs()])
+            return self.verdict(outputs, self.draw, [*self._changed_inputs()])
         except Refused as refused:
             return refused.verdict
         finally:
@@ -142,8 +142,20 @@ class Judge:
             if isinstance(value, torch.Tensor) and not same_bits(self.live[name], value):
                 yield f"it changed its input {name}"
 
-    def verdict(self, outputs: dict[str, Any], expected: dict[str, Any], other_faults: Sequence[str]) -> Verdict:
-        comparisons = {name: compare(outputs[name], expected[name], self.tolerances[name]) for name in expected}
+    def _by_the_family(self, *tensors: Mapping[str, Any]) -> dict[str, Comparison]:
+        """Of the outputs that the family judges itself, given the inputs, the outputs and the reference's."""
+        if self._service is None or (judge := case_of(self._service.signature).judge) is None:
+            return {}
+        names = self._service.names
+        faults = judge(*({names[name]: value for name, value in each.items()} for each in tensors))
+        return {theirs: Comparison(faults[ours]) for theirs, ours in names.items() if ours in faults}
+
+    def verdict(self, outputs: dict[str, Any], draw: inputs.Draw, other_faults: Sequence[str]) -> Verdict:
+        judged = self._by_the_family(draw.inputs, outputs, draw.expected)
+        comparisons = {
+            name: judged.get(name) or compare(outputs[name], wanted, self.tolerances[name])
+            for name, wanted in draw.expected.items()
+        }
         faults = [*(f"{name}: {each.fault}" for name, each in comparisons.items() if each.fault), *other_faults]
         errors = [(each.max_absolute, each.max_relative) for each in comparisons.values()]
         return Verdict(

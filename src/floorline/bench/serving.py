@@ -66,6 +66,7 @@ def _match(definition: Definition, signature: Signature, renames: Mapping[str, s
             first = axes.setdefault(ours, theirs)
             if constants.get(first, first) != constants.get(theirs, theirs):
                 raise _Mismatch(f"{name} has axis {theirs} where {first} is expected")
+    axes = {name: name for name in signature.axes if name in definition.axes} | axes  # some size no tensor
     service = Service(signature.name, {name: argument.name for name, argument in paired.items()}, axes, dtypes)
     for text in signature.constraints:
         if constraints.holds(text, service.our_axes(constants)) is False:

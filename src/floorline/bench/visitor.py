@@ -119,11 +119,11 @@ class Visitor:
 
     def _verdict(self, judge: Judge, shown: Shown) -> Verdict:
         self._announce(Stage("running the reference"))
-        expected = judge.draw.expected
+        draw = judge.draw
         if shown.variant is not None:
             workload, _ = self._given
-            expected = inputs.answer(self._job, workload, self.variation.inputs(shown.variant), self._device).expected
-        return judge.verdict(unpack(shown.outputs, self._device), expected, shown.faults)
+            draw = inputs.answer(self._job, workload, self.variation.inputs(shown.variant), self._device)
+        return judge.verdict(unpack(shown.outputs, self._device), draw, shown.faults)
 
     def _require(self, judge: Judge, shown: Shown, when: str) -> None:
         if (verdict := self._verdict(judge, shown)).status != "PASSED":

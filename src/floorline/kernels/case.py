@@ -8,10 +8,11 @@ import torch
 
 from floorline.kernels import registry
 from floorline.kernels.family import Axes, Builtin, Signature
+from floorline.kernels.family import Shapes as Shapes
 from floorline.kernels.runtime.scope import scoped
 
 Inputs = Mapping[str, Any]  # by the signature's names
-Shapes = Mapping[str, tuple[int, ...]]
+Outputs = Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Case:
     peers: tuple[Contender, ...]
     variants: tuple[Contender, ...] = ()  # other ways to call our op, shown but not scored
     host_baseline: Callable[..., Any] | None = None  # like `reference`; timed once on the CPU, and only shown
+    # (inputs, outputs, the reference's) -> a fault or None, for each output that has several right answers
+    judge: Callable[[Inputs, Outputs, Outputs], Mapping[str, str | None]] | None = None
 
 
 def case_of(signature: Signature) -> Case:

@@ -19,6 +19,14 @@ FLOATS = ("bfloat16", "float16", "float32")
 Axes = Mapping[str, int]
 
 
+class Shapes(dict[str, tuple[int, ...]]):
+    """Each tensor's shape by name, and the axes that they come from, those that no tensor has included."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], axes: Axes) -> None:
+        super().__init__(shapes)
+        self.axes = axes
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """Every element must have |error| <= element * (|ref| + rms(ref)), and every row (the last axis) a relative L2
@@ -56,13 +64,16 @@ class Signature:
     operand: str = "fp32"
     constraints: tuple[str, ...] = ()
     touched: Callable[[Axes], Axes] = lambda axes: {}  # for axes that a call reads only part of, how much
+    cost: Callable[[Axes], Work] | None = None  # where the bytes that a call moves are not its tensors' sizes
 
-    def shapes(self, axes: Axes) -> dict[str, tuple[int, ...]]:
+    def shapes(self, axes: Axes) -> Shapes:
         tensors = (*self.inputs, *self.outputs)
-        return {t.name: tuple(axes[axis] for axis in t.axes) for t in tensors if t.axes is not None}
+        return Shapes({t.name: tuple(axes[axis] for axis in t.axes) for t in tensors if t.axes is not None}, axes)
 
     def work(self, axes: Axes, dtypes: Mapping[str, str]) -> Work:
         """What the call touches of each tensor named in `dtypes` is moved once."""
+        if self.cost:
+            return self.cost(axes)
         shapes = self.shapes({**axes, **self.touched(axes)})
         size = {n: math.prod(shape) * ITEM_BYTES[dtypes[n]] for n, shape in shapes.items() if n in dtypes}
         read, written = (sum(size.get(t.name, 0) for t in side) for side in (self.inputs, self.outputs))

@@ -12,6 +12,7 @@ class Example:
     build: Callable  # (length, seed, device) -> keyword arguments
     mutates: tuple = ()
     length: int = 5
+    lenient: tuple = ()  # (argument, cause): ways of spoiling a tensor that leave this call valid
 
     def arguments(self, length=None, seed=0, device=DEVICE):
         return self.build(self.length if length is None else length, seed, device)
