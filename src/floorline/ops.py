@@ -1,5 +1,6 @@
 """The kernel library's public names."""
 
+from floorline.kernels.attention.op import attention, block_causal_attention
 from floorline.kernels.gdn_decode.op import gdn_decode
 from floorline.kernels.gemm.op import gemm
 from floorline.kernels.gqa_decode.op import gqa_decode
@@ -11,6 +12,8 @@ from floorline.kernels.runtime.warmup import warmup
 
 __all__ = [
     "Int8KVCache",
+    "attention",
+    "block_causal_attention",
     "dequantize_kv",
     "gdn_decode",
     "gemm",

@@ -40,6 +40,8 @@ def faults(definition, actual, expected):
 
 def wild(tensor):
     """A value of this dtype that spoils any result."""
+    if tensor.dtype == torch.bool:
+        return True
     return float("nan") if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max
 
 

@@ -61,7 +61,8 @@ def _of_family(job: Job, on_gpu: bool) -> list[Entrant]:
     # Beside a solution ours is only a yardstick, and the interpreter gives no time.
     found = [entrant(ours, "ours", job.ours_skipped)] if on_gpu or not job.solution else []
     found += [entrant(variant, "variant", None) for variant in case.variants if on_gpu and not job.ours_skipped]
-    for peer in (peer for peer in case.peers if on_gpu or peer.on_cpu):
+    axes = job.service.our_axes(job.workloads[0].axes | job.definition.constants)
+    for peer in (peer for peer in case.peers if (on_gpu or peer.on_cpu) and peer.suits(axes)):
         absent = peer.package and package_version(peer.package) is None
         found.append(entrant(peer, "peer", f"{peer.package} is not installed" if absent else None))
     return found

@@ -146,8 +146,7 @@ def tolerances(job: Job) -> dict[str, Tolerance]:
     definition, found = job.definition, {}
     input_dtypes = [tensor.dtype for tensor in definition.inputs.values() if tensor.shape is not None]
     for name, tensor in definition.outputs.items():
-        choices = [default_tolerance(tensor.dtype, input_dtypes)]
-        if job.service:
-            choices.append(job.service.signature.tolerances[job.service.names[name]])
+        choices = [job.service.signature.tolerances[job.service.names[name]]] if job.service else []
+        choices.append(default_tolerance(tensor.dtype, input_dtypes))
         found[name] = min(choices, key=lambda tolerance: tolerance.row)
     return found

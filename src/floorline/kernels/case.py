@@ -40,6 +40,7 @@ class Contender:
     package: str | None = None  # the module that must be installed; `prepare` imports it
     on_cpu: bool = False
     compiles: bool = False  # anew for each shape and process, which its host cost is not worth
+    suits: Callable[[Axes], bool] = lambda axes: True  # the shapes at which it is worth timing
 
 
 @dataclass(frozen=True)

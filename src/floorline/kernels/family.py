@@ -34,6 +34,7 @@ class Tolerance:
 
     element: float
     row: float
+    by_row: bool = False  # rms(ref) is that of the element's own row
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Literal
 from floorline.kernels.family import Builtin, Signature
 
 FAMILIES = (
+    "attention",
     "gdn_decode",
     "gemm",
     "gqa_decode",

@@ -97,9 +97,10 @@ def compare(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) 
         got, wanted = got.double(), wanted.double()
         error = torch.where(got == wanted, 0.0, (got - wanted).abs()).nan_to_num(math.inf, math.inf)
         size = wanted.abs().nan_to_num(posinf=0.0)
-        relative = (error / (size + rms)).nan_to_num(0.0, math.inf)
         # A row far smaller than the rest may be so by cancellation, and is held to a hundredth of a typical row.
         norms = size.norm(dim=1).clamp(min=0.01 * rms * math.sqrt(width))
+        typical = norms[:, None] / math.sqrt(width) if tolerance.by_row else rms
+        relative = (error / (size + typical)).nan_to_num(0.0, math.inf)
         row_error = (error.norm(dim=1) / norms).nan_to_num(0.0, math.inf)
         wrong += int((relative > tolerance.element).sum())
         absolute = max(absolute, float(error.max()))

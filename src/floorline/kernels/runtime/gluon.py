@@ -17,7 +17,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from floorline.kernels.runtime.slot import Slot
 
-jit = gluon.jit
+jit, constexpr_function = gluon.jit, gluon.constexpr_function
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 async_commit, async_wait = async_copy.commit_group, async_copy.wait_group
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -51,6 +51,7 @@ __all__ = [
     "async_wait",
     "barrier",
     "blocks",
+    "constexpr_function",
     "fence_async_shared",
     "gl",
     "jit",

@@ -1,0 +1,1 @@
+"""Dense, causal and block-causal attention."""

@@ -1,0 +1,112 @@
+"""Inputs and peers."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from floorline.kernels.attention import reference
+from floorline.kernels.attention.op import attention, block_causal_attention
+from floorline.kernels.attention.spec import segments
+from floorline.kernels.case import Case, Contender, Inputs, Outputs, Prepared, Shapes, normal
+
+
+def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, Tensor]:
+    built = {name: normal(shape, generator) for name, shape in shapes.items() if name not in ("out", "image_ids")}
+    if "image_ids" in shapes:
+        runs = enumerate(segments(shapes["image_ids"][0]))
+        ids = [torch.full((count,), i if kind == "image" else -1) for i, (kind, count) in runs]
+        built["image_ids"] = torch.cat(ids).to(generator.device)
+    return built
+
+
+def _judge(inputs: Inputs, outputs: Outputs, expected: Outputs) -> Mapping[str, str | None]:
+    """The Trace format's default bound holds beside ours, which is looser only on rows of a few keys."""
+    close = torch.isclose(outputs["out"].float(), expected["out"].float(), rtol=0.01, atol=0.01)
+    return {} if close.all() else {"out": f"{int((~close).sum())} elements are off by over 0.01 + 0.01 |reference|"}
+
+
+def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    with sdpa_kernel(backend):
+        return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), **options).transpose(1, 2)
+
+
+_cudnn = functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)
+
+
+def _dense(backend: SDPBackend, inputs: Inputs) -> Prepared:
+    return Prepared(functools.partial(_sdpa, backend, **inputs))
+
+
+def _joined(timed: bool, inputs: Inputs) -> Prepared:
+    """Right where the queries are one image, as in the model's cached steps."""
+    parts = [(inputs[f"{name}_prefix"], inputs[name]) for name in "kv"]
+    k, v = (torch.cat(each, 1) for each in parts)
+
+    def join() -> None:
+        for each, whole in zip(parts, (k, v), strict=True):
+            torch.cat(each, 1, out=whole)
+
+    def call() -> Tensor:
+        if timed:
+            join()
+        return _cudnn(inputs["q"], k, v, scale=inputs.get("scale"))
+
+    return Prepared(call, None if timed else join)
+
+
+def _by_segment(inputs: Inputs) -> Prepared:
+    """One call for each image or run of text. Joining their results is not timed."""
+    q, k, v, calls = inputs["q"], inputs["k"], inputs["v"], []
+    ids, counts = (each.tolist() for each in inputs["image_ids"].unique_consecutive(return_counts=True))
+    for image, (start, end) in zip(ids, itertools.pairwise([0, *itertools.accumulate(counts)]), strict=True):
+        options: dict[str, Any] = {"scale": inputs.get("scale"), "is_causal": image < 0 and not start}
+        if image < 0 and start:
+            options["attn_mask"] = q.new_full((end - start, end), -torch.inf).triu(start + 1)
+        calls.append(functools.partial(_cudnn, q[:, start:end], k[:, :end], v[:, :end], **options))
+    return Prepared(lambda: [call() for call in calls], finish=lambda parts: torch.cat(parts, 1))
+
+
+def _flex(inputs: Inputs) -> Prepared:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    reach = reference.reaches(inputs["image_ids"]).int()
+    mask = create_block_mask(lambda b, h, i, j: j < reach[i], None, None, len(reach), len(reach), reach.device)
+    compiled, views = torch.compile(flex_attention, dynamic=False), [inputs[name].transpose(1, 2) for name in "qkv"]
+    return Prepared(lambda: compiled(*views, block_mask=mask, scale=inputs.get("scale")).transpose(1, 2))
+
+
+def _case(op: Callable[..., Tensor], definition: Callable[..., Tensor], *peers: Contender) -> Case:
+    return Case(_build, definition, lambda inputs: functools.partial(op, **inputs), peers, judge=_judge)
+
+
+CASES = {
+    "attention": _case(
+        attention,
+        reference.dense,
+        Contender("cuDNN", functools.partial(_dense, SDPBackend.CUDNN_ATTENTION)),
+        # It can split the keys of a few queries. At head size 128 it has half cuDNN's speed.
+        Contender(
+            "FlashAttention-2",
+            functools.partial(_dense, SDPBackend.FLASH_ATTENTION),
+            suits=lambda n: n["head_dim"] < 128 or n["q_len"] < 1024,
+        ),
+    ),
+    "block_causal_attention": _case(
+        block_causal_attention,
+        reference.block_causal,
+        Contender("cuDNN by segment", _by_segment),
+        Contender("flex_attention", _flex, compiles=True),
+    ),
+    "cached_block_causal_attention": _case(
+        block_causal_attention,
+        reference.block_causal,
+        Contender("cuDNN, joined", functools.partial(_joined, False)),
+        Contender("cat and cuDNN", functools.partial(_joined, True)),
+    ),
+}

@@ -1,0 +1,353 @@
+"""A persistent, warp-specialised kernel that streams keys past tiles of 128 queries.
+
+At head size 128 a step is 2048 cycles of tensor-core work and 1024 of exponentials, which hide behind it: a consumer
+issues this step's scores and the last step's weighted sum together, and runs the softmax while the second is under way.
+Each of two consumer warpgroups owns 64 rows. One producer warp picks the items and keeps three rings full across them:
+queries, keys and values. A query buffer also brings its item's number, and takes the result out.
+"""
+
+import math
+from typing import Any
+
+from floorline.kernels.attention.arguments import VARYING, by_head, shared_arguments
+from floorline.kernels.attention.plan import Plan, Problem, is_uneven, tiling
+from floorline.kernels.attention.schedule import ALL, keys_of, place_of, reach, share_of, step_range
+from floorline.kernels.parts.merge import store_partial
+from floorline.kernels.parts.ring import claim, fill, matrix, new_ring, release, stage_of, take
+from floorline.kernels.parts.softmax import LOG2_E, conclude
+from floorline.kernels.parts.weights import as_operand, product_layout, rescaled, weigh, within
+from floorline.kernels.runtime.gluon import (
+    barrier,
+    blocks,
+    fence_async_shared,
+    gl,
+    jit,
+    mbarrier,
+    release_next_kernel,
+    tma_load,
+    tma_store,
+    tma_store_wait,
+    wait_for_previous_kernel,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from floorline.kernels.runtime.launch import Launch
+
+ROWS = gl.constexpr(64)  # of one consumer
+KEYS = gl.constexpr(128)
+PIECE = gl.constexpr(16)  # rows that pass through registers at a time, where a whole buffer would spill
+
+
+@jit
+def _work(item, sizes, lists, MASK: gl.constexpr):
+    per_head, whole, splits, _, heads, _, queries, keys, prefix, sequences = sizes
+    tile, share, shares = share_of(item, whole, splits)
+    place = place_of(tile, per_head, heads, queries, keys, sequences, lists[1], lists[2], 2 * ROWS)
+    furthest = reach(place[2] + 2 * ROWS - 1, place[3], place[5], lists[0], sequences, MASK)
+    return place, step_range(furthest, prefix, share, shares, KEYS)
+
+
+@jit
+def _announce(rings, numbers, turn, item):
+    stage = claim(rings[0], turn)
+    numbers.index(stage).store(gl.full([1], item, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    barrier()
+    return stage
+
+
+@jit
+def _produce(Q, K, V, KP, VP, rings, lower, numbers, sizes, lists, MASK: gl.constexpr):
+    items, group, prefix = sizes[3], sizes[5], sizes[8]
+    item, turn, passed = gl.program_id(0), 0, 0
+    while item < items:
+        place, steps = _work(item, sizes, lists, MASK)
+        batch, head, row, row_end, key_start, count = place
+        if row < row_end:
+            stage, both = _announce(rings, numbers, turn, item), row + ROWS < row_end
+            arrived = rings[0][1].index(stage)
+            mbarrier.expect(arrived, 2 * Q.block_type.nbytes, pred=both)
+            mbarrier.expect(arrived, Q.block_type.nbytes, pred=row + ROWS >= row_end)
+            tma_load(Q, [batch, head, row, 0], arrived, rings[0][0].index(stage))
+            tma_load(Q, [batch, head, row + ROWS, 0], arrived, lower.index(stage), pred=both)
+            turn, head = turn + 1, head // group
+            for step in range(steps[0], steps[1]):
+                start, _, _ = keys_of(step, prefix, count, KEYS)
+                if KP is not None and start < prefix:
+                    fill(rings[1], passed, KP, [batch, head, start, 0])
+                    fill(rings[2], passed, VP, [batch, head, start, 0])
+                else:
+                    fill(rings[1], passed, K, [batch, head, key_start + start - prefix, 0])
+                    fill(rings[2], passed, V, [batch, head, key_start + start - prefix, 0])
+                passed += 1
+        # Uneven items go to whichever program is ready first.
+        item = (
+            item + gl.num_programs(0) if MASK == ALL and lists[1] is None else gl.atomic_add(lists[0], 1, sem="relaxed")
+        )
+    mbarrier.arrive(rings[0][1].index(_announce(rings, numbers, turn, item)))
+
+
+@jit
+def _is_padded(start, padding):
+    return (start < padding[2]) & (start + KEYS > padding[1])
+
+
+@jit
+def _masked(scores, step, view, padding):
+    """Most steps show every key to every row."""
+    prefix, count, nearest, limit = view
+    start, low, high = keys_of(step, prefix, count, KEYS)
+    if (start < low) | (start + KEYS > gl.minimum(nearest, high)):
+        scores = within(scores, low - start, gl.minimum(limit, high) - start)
+    if padding[0] is not None:
+        if _is_padded(start, padding):
+            key = gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))
+            scores = gl.where(gl.load(padding[0] + start + key, key < high - start, 0)[None, :] != 0, scores, -math.inf)
+    return scores
+
+
+@jit
+def _values(ring, passed, step, view, padding, PACKED: gl.constexpr):
+    """Padding and other sequences may hold NaN, which a weight of 0 does not hide, so they become zeros. Both consumers
+    write the same, and so need not wait for each other."""
+    values = matrix(take(ring, passed))
+    if PACKED or padding[0] is not None:
+        start, _, high = keys_of(step, view[0], view[1], KEYS)
+        if start + KEYS > high if PACKED else _is_padded(start, padding):
+            LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+            for first in gl.static_range(0, KEYS, PIECE):
+                key, piece = start + first + gl.arange(0, PIECE, gl.SliceLayout(1, LAYOUT)), values.slice(first, PIECE)
+                kept = key < high if PACKED else gl.load(padding[0] + key, key < high, 0) != 0
+                piece.store(gl.where(kept[:, None], piece.load(LAYOUT), 0))
+            fence_async_shared()
+            barrier()
+    return values
+
+
+@jit
+def _wait_turn(CONSUMER: gl.constexpr, both):
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p bar.sync $1, 256; } // $0",
+        "=r,r,r",
+        [gl.to_tensor(8 + CONSUMER), both],
+        gl.int32,
+        False,
+        1,
+    )
+
+
+@jit
+def _pass_turn(CONSUMER: gl.constexpr, both):
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p bar.arrive $1, 256; } // $0",
+        "=r,r,r",
+        [gl.to_tensor(9 - CONSUMER), both],
+        gl.int32,
+        False,
+        1,
+    )
+
+
+@jit
+def _attend(
+    asking,
+    rings,
+    turn,
+    passed,
+    steps,
+    view,
+    padding,
+    scale,
+    both,
+    PACKED: gl.constexpr,
+    CONSUMER: gl.constexpr,
+    TWEAK: gl.constexpr,
+):
+    """The weighted sum, the maximum and the sum of weights."""
+    SCORES: gl.constexpr = product_layout(KEYS)
+    TOTAL: gl.constexpr = product_layout(asking.shape[1])
+    unused = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
+    SIZE: gl.constexpr = asking.shape[1]
+    total = gl.zeros([ROWS, SIZE], gl.float32, TOTAL)
+    top, sums = (
+        gl.full([ROWS], -math.inf, gl.float32, gl.SliceLayout(1, SCORES)),
+        gl.zeros([ROWS, 8], gl.float32, product_layout(8)),
+    )
+    if TWEAK & 1:
+        queries = asking.load(gl.DotOperandLayout(0, SCORES, 2))
+    else:
+        queries = asking
+
+    pending = warpgroup_mma(
+        queries, matrix(take(rings[1], passed)).permute((1, 0)), unused, use_acc=False, is_async=True
+    )
+    tma_store_wait(0)
+    release(rings[0], turn - 1, turn > 0)
+    scores = warpgroup_mma_wait(0, deps=[pending])
+    release(rings[1], passed)
+    scores, top, sums, decay = weigh(_masked(scores, steps[0], view, padding), top, sums, scale, TWEAK & 2)
+    weights = as_operand(scores, asking.dtype, TOTAL)
+    for step in range(steps[0] + 1, steps[1]):
+        keys = matrix(take(rings[1], passed + 1)).permute((1, 0))
+        if TWEAK & 8:
+            _wait_turn(CONSUMER, both)
+        pending = warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
+        if TWEAK & 4:
+            total = rescaled(total, decay, TWEAK & 2)
+        summing = warpgroup_mma(
+            weights, _values(rings[2], passed, step - 1, view, padding, PACKED), total, is_async=True
+        )
+        if TWEAK & 8:
+            _pass_turn(CONSUMER, both)
+        scores = warpgroup_mma_wait(1, deps=[pending])
+        release(rings[1], passed + 1)
+        scores, top, sums, decay = weigh(_masked(scores, step, view, padding), top, sums, scale, TWEAK & 2)
+        if TWEAK & 16:
+            take(rings[2], passed)  # passes at once; its branch keeps ptxas from moving the next wait above the softmax
+        total, _, scores = warpgroup_mma_wait(0, deps=[summing, weights, scores])
+        release(rings[2], passed)
+        if not TWEAK & 4:
+            total = rescaled(total, decay, TWEAK & 2)
+        weights, passed = as_operand(scores, asking.dtype, TOTAL), passed + 1
+    if TWEAK & 4:
+        total = rescaled(total, decay, TWEAK & 2)
+    summing = warpgroup_mma(
+        weights, _values(rings[2], passed, steps[1] - 1, view, padding, PACKED), total, is_async=True
+    )
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, TOTAL)
+    log_total, factor = conclude(gl.convert_layout(top, BY_ROW), gl.convert_layout(gl.sum(sums, 1), BY_ROW), None)
+    total, _ = warpgroup_mma_wait(0, deps=[summing, weights])
+    release(rings[2], passed)
+    return total * factor[:, None], log_total
+
+
+@jit
+def _store_rows(buffer, outputs, head, row, row_end):
+    """TMA would write a ragged tile over the next sequence."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    output, _, o_h, o_t = outputs
+    row += gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    output += head.to(gl.int64) * o_h + row.to(gl.int64) * o_t
+    gl.store(
+        output + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :], buffer.load(LAYOUT), row < row_end
+    )
+    fence_async_shared()
+
+
+@jit
+def _consume(
+    O, outputs, lses, scratch, key_valid, valid_b, rings, own, numbers, sizes, lists, scale,
+    MASK: gl.constexpr, CONSUMER: gl.constexpr, TWEAK: gl.constexpr,
+):  # fmt: skip
+    PACKED: gl.constexpr = lists[1] is not None
+    whole, items, prefix, sequences = sizes[1], sizes[3], sizes[8], sizes[9]
+    item, turn, passed = gl.program_id(0), 0, 0
+    if TWEAK & 8 and CONSUMER == 1:
+        _pass_turn(CONSUMER, turn + 1)
+    item = _next_item(rings, numbers, turn)
+    while item < items:
+        place, steps = _work(item, sizes, lists, MASK)
+        batch, head, row, row_end, _, count = place
+        both = (row + ROWS < row_end).to(gl.int32)
+        row += CONSUMER * ROWS
+        if CONSUMER > 0 and row >= row_end:  # hand the buffers straight back
+            tma_store_wait(0)
+            release(rings[0], turn - 1, turn > 0)
+            for idle in range(passed, passed + steps[1] - steps[0]):
+                for i in gl.static_range(1, 3):
+                    take(rings[i], idle)
+                    release(rings[i], idle)
+        else:
+            rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(KEYS)))
+            limit = reach(rows, row_end, count, lists[0], sequences, MASK) + 0 * rows
+            view = (prefix, count, reach(row, row_end, count, lists[0], sequences, MASK), limit)
+            if key_valid is None:
+                padding = (None, 0, 0)
+            else:
+                bounds = lists[0] + 1 + 2 * batch
+                padding = (key_valid + batch.to(gl.int64) * valid_b, gl.load(bounds), gl.load(bounds + 1))
+            box = own.index(stage_of(rings[0], turn))
+            total, log_total = _attend(
+                matrix(box), rings, turn, passed, steps, view, padding, scale, both, PACKED, CONSUMER, TWEAK
+            )
+            own_row = gl.arange(0, ROWS, log_total.type.layout)
+            if item < whole:
+                matrix(box).store(total.to(box.dtype))
+                fence_async_shared()
+                barrier()
+                if PACKED:
+                    _store_rows(matrix(box), outputs, head, row, row_end)
+                else:
+                    tma_store(O, [batch, head, row, 0], box)
+                if lses[0] is not None:
+                    lse = lses[0] + batch.to(gl.int64) * lses[1] + head.to(gl.int64) * lses[2] + row
+                    gl.store(lse + own_row, log_total / LOG2_E, row + own_row < row_end)
+            else:
+                channel = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
+                store_partial(
+                    scratch, item - whole, items - whole, total, log_total, CONSUMER * ROWS + own_row, channel,
+                    row + own_row < row_end, 2 * ROWS,
+                )  # fmt: skip
+        turn, passed = turn + 1, passed + steps[1] - steps[0]
+        item = _next_item(rings, numbers, turn)
+    tma_store_wait(0)
+
+
+@jit
+def _next_item(rings, numbers, turn):
+    take(rings[0], turn)
+    return numbers.index(stage_of(rings[0], turn)).load(gl.BlockedLayout([1], [32], [4], [0])).item()
+
+
+@jit(do_not_specialize=VARYING)
+def attention_streaming_kernel(
+    Q, K, V, KP, VP, O,
+    output, o_b, o_h, o_t, lse, l_b, l_h, workspace, words, cu_seqlens, cu_seqlens_k, key_valid, valid_b,
+    per_head, whole, splits, items, heads, group, queries, keys, prefix, sequences, scale, MASK: gl.constexpr,
+    STAGES: gl.constexpr, TWEAK: gl.constexpr,
+):  # fmt: skip
+    SIZE: gl.constexpr = Q.block_shape[3]
+    # A key is loaded only after the value before it, whose buffer comes free later; so values get a stage more.
+    rings = (new_ring(Q, 2, 2), new_ring(K, STAGES, 2), new_ring(V, STAGES + 1, 2))
+    lower = gl.allocate_shared_memory(Q.dtype, [2, 1, 1, ROWS, SIZE], Q.layout)
+    numbers = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    if MASK != ALL or cu_seqlens is not None:
+        wait_for_previous_kernel()
+    release_next_kernel()
+    sizes = (
+        per_head,
+        whole,
+        splits,
+        items,
+        heads,
+        group,
+        queries,
+        keys,
+        gl.constexpr(0) if KP is None else prefix,
+        sequences,
+    )
+    lists = (workspace.to(gl.pointer_type(gl.int32)), cu_seqlens, cu_seqlens_k)
+    scratch = workspace.to(gl.pointer_type(gl.float32)) + words // 4 * 4
+    outputs, lses = (output, o_b, o_h, o_t), (lse, l_b, l_h)
+    gl.warp_specialize(
+        [
+            (_consume, (O, outputs, lses, scratch, key_valid, valid_b, rings, rings[0][0], numbers, sizes, lists, scale, MASK, gl.constexpr(0), TWEAK)),
+            (_consume, (O, outputs, lses, scratch, key_valid, valid_b, rings, lower, numbers, sizes, lists, scale, MASK, gl.constexpr(1), TWEAK)),
+            (_produce, (Q, K, V, KP, VP, rings, lower, numbers, sizes, lists, MASK)),
+        ],
+        [4, 1],  # warps of the second consumer and of the producer
+        [232, 40],  # and their registers
+    )  # fmt: skip
+
+
+def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
+    def boxes(slot: Any, rows: int) -> Any:
+        return blocks(by_head(slot), 1, 1, rows, problem.head_size) if slot and all(slot.shape) else None
+
+    buffers = [boxes(slot, KEYS.value) for slot in (t.k, t.v, t.k_prefix, t.v_prefix)]
+    descriptors = (boxes(t.q, ROWS.value), *buffers, boxes(t.output, ROWS.value))
+    return Launch(
+        attention_streaming_kernel,
+        (min(plan.programs, tiling(problem, plan).items), 1, 1),
+        (*descriptors, *shared_arguments(problem, plan, t), plan.stages, plan.tweak),
+        {"num_warps": 4, "launch_pdl": is_uneven(problem)},
+    )

@@ -1,0 +1,142 @@
+"""LTX-2.5's dense attention and Qwen-Image's block-causal attention: shapes, cost and tolerance."""
+
+import itertools
+
+from floorline.kernels.attention.plan import Problem
+from floorline.kernels.family import Argument, Axes, Builtin, Signature, Tolerance
+
+Segments = tuple[tuple[str, int], ...]  # runs of text and single images, with their tokens
+
+# Qwen-Image's requests: 1024 x 1024, 2048 x 2048, an edit, and two references. The last image is being generated.
+REQUESTS: tuple[Segments, ...] = (
+    (("text", 77), ("image", 4096)),
+    (("text", 205), ("image", 16384)),
+    (("text", 8), ("image", 4096), ("text", 53), ("image", 4096)),
+    (("text", 8), ("image", 4128), ("text", 6), ("image", 4128), ("text", 71), ("image", 4128)),
+)
+
+
+def _tokens(request: Segments) -> int:
+    return sum(count for _, count in request)
+
+
+def segments(tokens: int) -> Segments:
+    """The request of that length, or else a short prompt and one image."""
+    other = (("text", tokens // 16), ("image", tokens - tokens // 16))
+    return next((request for request in REQUESTS if _tokens(request) == tokens), other)
+
+
+def _visible_pairs(queries: int, tokens: int) -> int:
+    pairs, request = 0, segments(tokens)
+    for (kind, count), end in zip(request, itertools.accumulate(count for _, count in request), strict=True):
+        rows = max(0, min(count, end - (tokens - queries)))
+        pairs += rows * end - (rows * (rows - 1) // 2 if kind == "text" else 0)
+    return pairs
+
+
+_HALVES = ("bfloat16", "float16")
+_AXES = {
+    "q_len": "Query tokens of a sequence.",
+    "batch_size": "Sequences.",
+    "num_heads": "Heads.",
+    "head_dim": "Channels of a head.",
+}
+
+
+def _tensor(name: str, length: str, description: str, *aliases: str) -> Argument:
+    axes = ("batch_size", length, "num_heads", "head_dim")
+    return Argument(name, axes, _HALVES, description, aliases, like=None if name == "q" else "q")
+
+
+def _signature(name: str, op_type: str, more_axes: dict[str, str], *inputs: Argument) -> Signature:
+    mask, keys = "none" if name == "attention" else "images", next(iter(more_axes), "q_len")
+
+    def flops(n: Axes) -> int:
+        pairs = n["q_len"] * n[keys] if mask == "none" else _visible_pairs(n["q_len"], n[keys])
+        return 4 * n["batch_size"] * n["num_heads"] * n["head_dim"] * pairs
+
+    def problems(n: Axes) -> list[Problem]:
+        sizes = (n["q_len"], n.get(keys, n["q_len"]), n["batch_size"], n["num_heads"], n["head_dim"])
+        masks = ("none", "causal") if mask == "none" else (mask,)
+        return [Problem(*sizes, each, False, regular) for each in masks for regular in (True, False)]
+
+    scale = Argument("scale", None, ("float32",), "Of the scores.", ("sm_scale", "softmax_scale"), optional=True)
+    return Signature(
+        family="attention",
+        name=name,
+        op_type=op_type,
+        axes=_AXES | more_axes,
+        inputs=(_tensor("q", "q_len", "Queries.", "query"), *inputs, scale),
+        outputs=(_tensor("out", "q_len", "The weighted sums of the values.", "output", "o"),),
+        flops=flops,
+        problems=problems,
+        operand="bf16",
+        constraints=("total_len == prefix_len + q_len",) if "prefix_len" in more_axes else (),
+        # Rounding the weights and the result to bf16 each add 1.7e-3 of a row. Under a mask, a row of one key is
+        # fifty times as large as one of thousands, so each is its own yardstick.
+        tolerances={"out": Tolerance(element=2e-2, row=1e-2, by_row=True)},
+    )
+
+
+def _keys_and_values(length: str) -> tuple[Argument, ...]:
+    return _tensor("k", length, "Keys.", "key"), _tensor("v", length, "Values.", "value")
+
+
+def _image_ids(length: str) -> Argument:
+    return Argument("image_ids", (length,), ("int32", "int64"), "-1 for text, and one id for each image's tokens.")
+
+
+DENSE = _signature("attention", "attention", {"kv_len": "Keys of a sequence."}, *_keys_and_values("kv_len"))
+FIRST_STEP = _signature("block_causal_attention", "attention", {}, *_keys_and_values("q_len"), _image_ids("q_len"))
+CACHED = _signature(
+    "cached_block_causal_attention",
+    "attention",
+    {"total_len": "Cached and new tokens.", "prefix_len": "Cached tokens."},
+    *_keys_and_values("q_len"),
+    _tensor("k_prefix", "prefix_len", "The cached tokens' keys."),
+    _tensor("v_prefix", "prefix_len", "The cached tokens' values."),
+    _image_ids("total_len"),
+)
+
+# Video and audio tokens of nine LTX-2.5 clips. A prompt always has 1024.
+_CLIPS = (
+    *((2688, 51), (6144, 126), (11904, 251), (6630, 101), (8160, 126), (12750, 201)),
+    *((14280, 51), (20400, 76), (32640, 126)),
+)
+_VIDEO = {pair for video, _ in _CLIPS for pair in ((video, video), (video, 1024))}
+_AUDIO = {pair for video, audio in _CLIPS for pair in ((video, audio), (audio, video), (audio, audio), (audio, 1024))}
+_HEADS = {"num_heads": 32, "head_dim": 128}
+
+SIGNATURES = (DENSE, FIRST_STEP, CACHED)
+BUILTINS = (
+    *(
+        Builtin(
+            f"noncausal_dense_attention_h32_d{size}",
+            f"LTX-2.5's attention {role}.",
+            DENSE,
+            _HEADS | {"head_dim": size},
+            [{"batch_size": 1, "q_len": queries, "kv_len": keys} for queries, keys in sorted(pairs)],
+            published=False,
+        )
+        for size, pairs, role in ((64, _AUDIO, "to or from audio"), (128, _VIDEO, "from video to video and to text"))
+    ),
+    Builtin(
+        "prefix_cached_block_causal_h32_d128",
+        "Qwen-Image's later denoising steps: the target image against the cached prompt and references, and itself.",
+        CACHED,
+        _HEADS,
+        [
+            {"batch_size": 1, "q_len": each[-1][1], "prefix_len": _tokens(each[:-1]), "total_len": _tokens(each)}
+            for each in REQUESTS
+        ],
+        published=False,
+    ),
+    Builtin(
+        "prefix_cached_block_causal_h32_d128_prefix0",
+        "Qwen-Image's first denoising step, over the prompt, the references and the target image.",
+        FIRST_STEP,
+        _HEADS,
+        [{"batch_size": 1, "q_len": _tokens(each)} for each in REQUESTS],
+        published=False,
+    ),
+)

@@ -1,0 +1,73 @@
+"""The softmax between two wgmma products, in Gluon: one warpgroup's 64 rows of scores become the next one's operand."""
+
+import math
+
+from floorline.kernels.runtime.gluon import constexpr_function, gl, jit
+
+# The shift follows the maximum only once that has risen by this much, so most steps leave the sum so far as it is.
+# Weights then reach 2^8, which fp16 holds too.
+SLACK = gl.constexpr(8.0)
+
+
+@constexpr_function
+def product_layout(columns):  # type: ignore[no-untyped-def]
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@jit
+def within(scores, low, high):
+    """-inf outside the columns from `low` up to each row's `high`."""
+    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    # Bits 1 and 2 of a column are the thread's. Moved to the bounds, they leave constants, which need no registers.
+    fixed, own = column & ~6, column & 6
+    return gl.where((fixed >= low - own) & (fixed < high[:, None] - own), scores, -math.inf)
+
+
+@jit
+def weigh(scores, top, sums, scale, LAZY: gl.constexpr):
+    """Weights in base 2, the new maximum and sums, and what to multiply earlier results by. `scale` must be positive.
+
+    `sums` is [rows, 8], so that each thread adds to its own and a step needs no shuffle for them.
+    """
+    highest = gl.max(scores, 1) * scale
+    new_top = gl.where(highest > top + SLACK, highest, top) if LAZY else gl.maximum(highest, top)
+    shift = gl.where(new_top == -math.inf, 0.0, new_top)  # a query that has seen no key gets weights of 0, not NaN
+    decay, weights = gl.exp2(top - shift), gl.exp2(scores * scale - shift[:, None])
+    own = gl.convert_layout(
+        gl.sum(weights.reshape(scores.shape[0], scores.shape[1] // 8, 8), 1), sums.type.layout, True
+    )
+    return (
+        weights,
+        new_top,
+        sums * gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout), True)[:, None] + own,
+        decay,
+    )
+
+
+@constexpr_function
+def _scaling(count):  # type: ignore[no-untyped-def]
+    """A thread's first and third element lie in its two rows."""
+    products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+    test = f"setp.neu.f32 p, ${2 * count}, 0f3F800000; setp.neu.or.f32 p, ${2 * count + 2}, 0f3F800000, p;"
+    return f"{{ .reg .pred p; {test} vote.sync.any.pred p, p, -1; @!p bra.uni KEPT; {products} KEPT: }}"
+
+
+@constexpr_function
+def _in_place(count):  # type: ignore[no-untyped-def]
+    return ",".join(["=f"] * count + [*map(str, range(count))] + ["f"] * count)
+
+
+@jit
+def rescaled(total, decay, LAZY: gl.constexpr):
+    """`total` times each row's `decay`. A warp whose rows all have 1 skips the work, which Gluon cannot say."""
+    decay = gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout), True)[:, None]
+    if LAZY:
+        COUNT: gl.constexpr = total.shape[1] // 2
+        return gl.inline_asm_elementwise(_scaling(COUNT), _in_place(COUNT), [total, decay], gl.float32, False, COUNT)
+    else:
+        return total * decay
+
+
+@jit
+def as_operand(weights, dtype: gl.constexpr, PRODUCT: gl.constexpr):
+    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, PRODUCT, 2), True)

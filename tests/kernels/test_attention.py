@@ -1,0 +1,289 @@
+import dataclasses
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from support.examples.attention import DENSE, heads
+from support.golden import golden_case
+from support.kernels import BUILTINS, DEVICE, faults, inputs_of, kernel
+
+from floorline import ops
+from floorline.hardware.device import H100
+from floorline.kernels.attention import plan, spec
+from floorline.kernels.attention.plan import Plan, Problem
+from floorline.kernels.case import case_of
+from floorline.kernels.runtime.scope import observe
+
+ON_GPU = DEVICE.type == "cuda"
+# Lengths are in tiles, so that the interpreter meets the same ragged edges, masks and splits with few tokens.
+TILE = 128 if ON_GPU else 16
+SMALL = Plan("portable", 16, 16, 1, 12)
+WAYS = {
+    "reference": lambda: ops.use("reference"),
+    "portable": lambda: ops.use("triton") if ON_GPU else kernel(SMALL),
+    **({"default": kernel} if ON_GPU else {}),
+}
+each_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+
+
+def by_formula(q, k, v, visible, scale=None):
+    """`visible` is [batch or 1, queries, keys]."""
+    k, v = (t.double().nan_to_num().repeat_interleave(q.shape[2] // k.shape[2], 2) for t in (k, v))
+    scores = torch.einsum("bihd,bjhd->bhij", q.double(), k) * (q.shape[3] ** -0.5 if scale is None else scale)
+    scores = scores.masked_fill(~visible[:, None], -math.inf)
+    return torch.einsum("bhij,bjhd->bihd", scores.softmax(-1).nan_to_num(), v), scores.logsumexp(-1)
+
+
+def dense_mask(queries, keys, causal):
+    return torch.ones(1, queries, keys, dtype=torch.bool, device=DEVICE).tril(keys - queries if causal else keys)
+
+
+def image_mask(image_ids, queries, key_valid=None):
+    position = torch.arange(len(image_ids), device=DEVICE)
+    p = position[len(position) - queries :, None]
+    visible = ((position <= p) | ((image_ids[p] >= 0) & (image_ids == image_ids[p])))[None]
+    return visible if key_valid is None else visible & key_valid[:, None]
+
+
+def assert_matches(got, wanted):
+    assert not faults(DENSE, got[0], wanted[0])
+    torch.testing.assert_close(got[1].double(), wanted[1], atol=2e-4, rtol=1e-4)
+
+
+def length(rng, tiles=3):
+    return rng.choice([1, TILE - 1, TILE, TILE + 1, rng.randint(2, tiles * TILE), rng.randint(TILE, tiles * TILE)])
+
+
+@each_way
+@pytest.mark.parametrize("case", range(6))
+def test_golden_vectors(way, case):
+    t, scalars = golden_case("block_causal", f"c{case}")
+    cached = {name: t.get(name) for name in ("k_prefix", "v_prefix", "key_valid")}
+    with kernel() if way is WAYS["portable"] and not ON_GPU else way():
+        out = ops.block_causal_attention(t["q"], t["k"], t["v"], t["image_ids"], scale=scalars["scale"], **cached)
+    got, wanted = (out, t["out"]) if "out" in t else (out.flatten(0, 2)[t["out.rows"].long()], t["out.values"])
+    torch.testing.assert_close(got.float(), wanted, atol=0.01, rtol=0.01)
+    assert not faults(DENSE, got, wanted)
+
+
+@each_way
+@pytest.mark.parametrize("causal", [False, True])
+def test_any_lengths(way, causal):
+    rng = random.Random(causal)
+    for seed in range(40 if ON_GPU else 6):
+        queries, keys, size = length(rng), length(rng, 6), rng.choice([64, 128])
+        batch, kv_heads, group = (rng.randint(1, 5 if ON_GPU else 2) for _ in range(3))
+        q, k, v = heads(seed, DEVICE, (batch, queries, kv_heads * group, size), *[(batch, keys, kv_heads, size)] * 2)
+        q *= rng.choice([1, 4])
+        with way():
+            got = ops.attention(q, k, v, causal=causal, return_lse=True)
+        assert_matches(got, by_formula(q, k, v, dense_mask(queries, keys, causal)))
+
+
+@each_way
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("tiles", [1, 2, 13])
+def test_few_queries_split_their_keys(way, causal, tiles):
+    """13 tiles are one past a wave of the interpreter's plan, and 133 of an H100's."""
+    count, queries, keys = 133 if ON_GPU and tiles > 2 else tiles, TILE - 3, 9 * TILE + 5
+    q, k, v = heads(0, DEVICE, (1, queries, count, 64), *[(1, keys, 1, 64)] * 2)
+    with way():
+        (call,) = observe(lambda: ops.attention(q, k, v, causal=causal), dry=True)
+        got = ops.attention(q, k, v, causal=causal, return_lse=True)
+    assert call.plan is None or tiles > 2 or plan.tiling(call.problem, call.plan).splits > 1
+    assert_matches(got, by_formula(q, k, v, dense_mask(queries, keys, causal)))
+
+
+@each_way
+@pytest.mark.parametrize(("size", "scale"), [(1, None), (40, None), (256, None), (64, -0.3), (64, 0.0)])
+def test_other_head_sizes_and_scales(way, size, scale):
+    q, k, v = heads(0, DEVICE, *[(1, 21, 1, size)] * 3, dtype=torch.float16)
+    with way():
+        got = ops.attention(q, k, v, scale=scale, causal=True, return_lse=True)
+    assert_matches(got, by_formula(q, k, v, dense_mask(21, 21, True), scale))
+
+
+@each_way
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_scores_that_keep_rising(way, dtype):
+    """By less than the kernel's slack in one row, by more in the next, and far past fp16's range in all."""
+    keys = 12 * TILE
+    q, k, v = heads(0, DEVICE, (1, 3, 140 if ON_GPU else 1, 128), *[(1, keys, 1, 128)] * 2, dtype=dtype)
+    k[..., 0] = torch.arange(keys, device=DEVICE)[:, None] / TILE
+    q[..., 0] = torch.tensor([20, 80, 600], device=DEVICE)[:, None]
+    with way():
+        got = ops.attention(q, k, v, return_lse=True)
+    assert_matches(got, by_formula(q, k, v, dense_mask(3, keys, False)))
+
+
+@each_way
+def test_views_of_one_buffer_and_heads_first(way):
+    (fused,) = heads(0, DEVICE, (2, 2 * TILE + 9, 3, 2, 128))
+    q, k, v = fused.unbind(2)
+    out = torch.empty_like(q.transpose(1, 2).contiguous()).transpose(1, 2)
+    with way():
+        got = ops.attention(q, k.transpose(1, 2).contiguous().transpose(1, 2), v, return_lse=True, out=out)
+    assert_matches(got, by_formula(q, k, v, dense_mask(q.shape[1], q.shape[1], False)))
+
+
+@each_way
+def test_no_keys_give_zeros(way):
+    q, k = heads(0, DEVICE, (1, 5, 1, 64), (1, 0, 1, 64))
+    with way():
+        out, lse = ops.attention(q, k, k, return_lse=True)
+    assert not out.any()
+    assert lse.isneginf().all()
+
+
+@each_way
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_sequences_see_nothing_of_padding_or_each_other(way, causal):
+    rng = random.Random(causal)
+    for seed in range(12 if ON_GPU else 2):
+        lengths = [[rng.choice([0, length(rng), length(rng)]) for _ in range(5)] for _ in "qk"]
+        rows, keys = ([*itertools.accumulate(each, initial=rng.choice([0, 3]))] for each in lengths)
+        q, k, v = heads(seed, DEVICE, (rows[-1] + 7, 2, 128), *[(keys[-1] + 5, 1, 128)] * 2)
+        for t, offsets in ((q, rows), (k, keys), (v, keys)):
+            t[: offsets[0]] = t[offsets[-1] :] = t[offsets[2] : offsets[3]] = math.nan
+        cu_q, cu_k = (torch.tensor(each, device=DEVICE) for each in (rows, keys))
+        with way():
+            out, lse = ops.attention(q, k, v, causal=causal, return_lse=True, cu_seqlens=cu_q, cu_seqlens_k=cu_k)
+        for s in (0, 1, 3, 4):
+            own, seen = slice(*rows[s : s + 2]), slice(*keys[s : s + 2])
+            mask = dense_mask(lengths[0][s], lengths[1][s], causal)
+            assert_matches(
+                (out[None, own], lse[None, :, own]), by_formula(q[None, own], k[None, seen], v[None, seen], mask)
+            )
+        assert not out[: rows[0]].any()
+        assert not out[rows[-1] :].any()
+
+
+@each_way
+@pytest.mark.parametrize("padded", [False, True])
+def test_any_text_images_and_padding(way, padded):
+    rng = random.Random(padded)
+    for seed in range(30 if ON_GPU else 4):
+        ids = [rng.choice([-1, i, i]) for i in range(rng.randint(1, 5))]
+        image_ids = torch.tensor([i for i in ids for _ in range(length(rng, 2))], device=DEVICE)
+        total, count = len(image_ids), rng.choice([1, 40]) if ON_GPU else 1
+        prefix = rng.choice([0, rng.randrange(total), rng.randrange(total)])
+        q, k, v = heads(seed, DEVICE, (2, total - prefix, 2 * count, 128), *[(2, total, count, 128)] * 2)
+        key_valid = torch.ones(2, total, dtype=torch.bool, device=DEVICE) if padded else None
+        if padded:
+            start = rng.choice([prefix, rng.randrange(total)])
+            key_valid[0, : rng.randint(0, total)] = key_valid[1, start : start + length(rng)] = False
+            k[~key_valid] = v[~key_valid] = math.nan
+        cached = {"k_prefix": k[:, :prefix].clone(), "v_prefix": v[:, :prefix].clone(), "key_valid": key_valid}
+        with way():
+            got = ops.block_causal_attention(q, k[:, prefix:], v[:, prefix:], image_ids, **cached)
+        visible = image_mask(image_ids, total - prefix, key_valid)
+        assert not faults(DENSE, got, by_formula(q, k, v, visible)[0])
+        assert not got[~visible.any(-1).expand(2, -1)].any()
+
+
+def test_an_image_longer_than_a_block_of_the_table():
+    image_ids = torch.tensor([-1] * 3 + [5] * 10_000 + [-1] * 2 + [0] * 1100, device=DEVICE)
+    q = torch.zeros(1, len(image_ids), 1, 64, dtype=torch.bfloat16, device=DEVICE)
+    with kernel():
+        (call,) = observe(lambda: ops.block_causal_attention(q, q, q, image_ids), dry=True)
+    table = torch.zeros(call.workspace_bytes, dtype=torch.uint8, device=DEVICE)
+    call.launches()[0].through_triton([*call.tensors[:-1], table])()
+    assert table.view(torch.int32)[3 : 3 + len(image_ids)].tolist() == [
+        1,
+        2,
+        3,
+        *[10_003] * 10_000,
+        10_004,
+        10_005,
+        *[11_105] * 1100,
+    ]
+
+
+def test_wild_offsets_stay_inside_the_tensors():
+    buffers = [t.fill_(math.nan) for t in heads(0, DEVICE, *[(3, 40, 1, 64)] * 2)]
+    q, out = (t[1].fill_(1) for t in buffers)
+    with kernel():
+        ops.attention(q, q, q, cu_seqlens=torch.tensor([2**40, -7, 30, 10, 2**31 - 1], device=DEVICE), out=out)
+    assert not out.isnan().any()
+    assert buffers[1][::2].isnan().all()
+
+
+def test_the_check_rejects_plausible_mistakes():
+    q, k, v = heads(0, DEVICE, (1, 8, 2, 64), *[(1, 4100, 2, 64)] * 2)
+    right = by_formula(q, k, v, dense_mask(8, 4100, True))[0]
+    assert not faults(DENSE, right.bfloat16(), right)
+    assert faults(DENSE, by_formula(q, k[:, :4096], v[:, :4096], dense_mask(8, 4096, False))[0], right)
+    assert faults(DENSE, by_formula(q, k, v, dense_mask(8, 4100, True).tril(4091))[0], right)
+    large = torch.tensor([[0.0, 3.0]])
+    assert case_of(spec.DENSE).judge({}, {"out": large + torch.tensor([0.015, 0])}, {"out": large})["out"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"k": (1, 4, 3, 64), "v": (1, 4, 3, 64)}, "k: its 3 heads must divide q's 2"),
+        ({"q": (1, 4, 2, 320)}, "q: head size must be 1 to 256"),
+        ({"v": (1, 5, 2, 64)}, "v: shape must be"),
+        ({"k": (1, 2**29, 2, 64), "v": (1, 2**29, 2, 64)}, "k: a call takes at most 268435456 tokens"),
+        ({"cu_seqlens_k": (3,)}, "cu_seqlens_k: needs cu_seqlens"),
+        ({"q": (4, 2, 64), "k": (5, 2, 64), "v": (5, 2, 64), "cu_seqlens": (3,)}, "cu_seqlens_k: is needed"),
+        ({"q": (4, 2, 64), "k": (4, 2, 64), "v": (4, 2, 64), "cu_seqlens": (0,)}, "cu_seqlens: must hold at least one"),
+        ({"image_ids": (4,), "k_prefix": (1, 2, 2, 64)}, "v_prefix: k_prefix and v_prefix must be given together"),
+        ({"image_ids": (4,), "k_prefix": (1, 2, 2, 64), "v_prefix": (1, 2, 2, 64)}, r"image_ids: shape must be \[6\]"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    shapes = dict.fromkeys("qkv", (1, 4, 2, 64)) | changes
+    dtypes = {name: torch.int32 if len(shape) == 1 else torch.bfloat16 for name, shape in shapes.items()}
+    arguments = {name: torch.empty(shape, dtype=dtypes[name], device="meta") for name, shape in shapes.items()}
+    with pytest.raises(ValueError, match=message):
+        (ops.block_causal_attention if "image_ids" in changes else ops.attention)(**arguments)
+
+
+def test_the_definitions_count_their_shapes_and_visible_pairs():
+    assert [len(each.workloads) for each in spec.BUILTINS] == [30, 18, 4, 4]
+    name, axes = "prefix_cached_block_causal_h32_d128_prefix0", {"batch_size": 1, "num_heads": 1, "head_dim": 1}
+    for tokens in (100, 4173):
+        image_ids = inputs_of(name, q_len=tokens, **axes)["image_ids"]
+        assert BUILTINS[name].signature.flops(axes | {"q_len": tokens}) == 4 * int(image_mask(image_ids, tokens).sum())
+
+
+def test_each_regime_has_its_plan_and_no_workspace_grows_with_the_keys():
+    def chosen(queries, keys, size):
+        problem = Problem(queries, keys, 1, 32, size, "none", False, True)
+        return (best := plan.default(problem, H100)).kernel, plan.tiling(problem, best).splits
+
+    assert [chosen(6144, 6144, 128), chosen(6144, 126, 64)] == [("streaming", 1), ("resident", 1)]
+    assert chosen(126, 6144, 64) == ("streaming", 4)
+    rng = random.Random(0)
+    for _ in range(500):
+        problem = Problem(rng.randint(1, 9999), rng.randint(1, 10**6), 1, rng.randint(1, 9), 128, "none", False, True)
+        for each in (problem, dataclasses.replace(problem, mask="causal")):
+            assert plan.workspace_bytes(each, plan.default(each, H100)) <= 16 + 132 * 128 * 129 * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "keys", "size"), [(1500, 4173, 128), (6144, 126, 64), (126, 6144, 64)])
+@pytest.mark.parametrize("factor", [1, 4])
+def test_the_error_is_at_most_twice_cudnns(queries, keys, size, factor):
+    inputs = inputs_of(DENSE, batch_size=1, q_len=queries, kv_len=keys, head_dim=size)
+    inputs["q"] *= factor
+    case = case_of(spec.DENSE)
+    wanted = case.reference(**inputs)
+    ours, theirs = (got.float() - wanted for got in (case.ours(inputs)(), case.peers[0].prepare(inputs).call()))
+    print(float(ours.norm() / theirs.norm()), float(ours.abs().max() / theirs.abs().max()))
+    assert ours.norm() <= 2 * theirs.norm()
+    assert ours.abs().max() <= 2 * theirs.abs().max()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", [WAYS["portable"], kernel], ids=["portable", "default"])
+@pytest.mark.parametrize("keys", [100, 300])
+def test_tensors_past_2_to_the_31_elements(way, keys):
+    q = torch.empty(1, 2**19 + 200, 64, 64, dtype=torch.bfloat16, device=DEVICE).normal_()
+    k, v = heads(0, DEVICE, *[(1, keys, 64, 64)] * 2)
+    with way():
+        got = ops.attention(q, k, v)[:, -300:]
+    assert not faults(DENSE, got, by_formula(q[:, -300:], k, v, dense_mask(300, keys, False))[0])
