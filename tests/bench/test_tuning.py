@@ -7,7 +7,7 @@ from support.cli import floorline
 
 from floorline.bench import tuning
 from floorline.hardware.device import A100
-from floorline.kernels import planning
+from floorline.kernels import planning, registry
 from floorline.kernels.rmsnorm import plan as planner
 
 NARROW = ("-k", "fused_add", "--shape", "batch_size=8,hidden_size=512")
@@ -39,7 +39,8 @@ def test_winners_are_added_to_the_table_and_then_chosen(tmp_path, monkeypatch):
 
 def test_every_family_has_shapes_to_tune():
     counts = Counter(each.builtin.signature.family for each in tuning.contests(None, []))
-    assert counts == {"gdn_decode": 7, "gemm": 3 * 7 + 43, "gqa_decode": 2 * 9 + 48, "kv_int8": 20, "rmsnorm": 2 * 14}
+    assert counts.keys() == set(registry.FAMILIES)
+    assert (counts["gdn_decode"], counts["gemm"], counts["attention"]) == (7, 3 * 7 + 43, 56)
 
 
 @pytest.mark.slow

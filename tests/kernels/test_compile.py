@@ -21,17 +21,20 @@ def python(*arguments):
     return done.stdout.splitlines()[-1]
 
 
-def kernels_in(*files):
-    sources = [path.read_text() for file in files for path in (ROOT / "src/floorline/kernels").glob(f"*/{file}")]
-    return {name for source in sources for name in re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)}
+def kernels(*, gluon):
+    """The names of all but the INT8 paper's variants, which have a test of their own."""
+    paths = (ROOT / "src/floorline/kernels").glob("*/*.py")
+    sources = [path.read_text() for path in paths if path.name != "ladder.py" and path.parent.name != "runtime"]
+    chosen = [source for source in sources if gluon or "runtime.gluon import" not in source]
+    return {name for source in chosen for name in re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)}
 
 
 def test_every_kernel_compiles_for_sm_90():
     report = json.loads(python("-m", "support.compile_all", "H100"))
     assert [each for each in report if each["fault"]] == []
-    assert {each["name"] for each in report} == kernels_in("portable.py", "hopper.py")
+    assert {each["name"] for each in report} == kernels(gluon=True)
     for each in report:
-        if each["name"] in ("gemm_tma_kernel", "gemm_persistent_kernel"):
+        if each["name"] in ("gemm_tma_kernel", "gemm_persistent_kernel", "attention_streaming_kernel"):
             assert {"wgmma", "cp.async.bulk.tensor"} <= set(each["instructions"])
         if each["name"] == "gdn_decode_kernel":
             assert ".v4" in each["instructions"]
@@ -40,7 +43,7 @@ def test_every_kernel_compiles_for_sm_90():
 def test_the_portable_kernels_compile_for_sm_80():
     report = json.loads(python("-m", "support.compile_all", "A100"))
     assert [each for each in report if each["fault"]] == []
-    assert {each["name"] for each in report} == kernels_in("portable.py") - {"gemm_tma_kernel"}
+    assert {each["name"] for each in report} == kernels(gluon=False) - {"gemm_tma_kernel"}
 
 
 def test_a_spill_and_too_much_shared_memory_are_noticed():

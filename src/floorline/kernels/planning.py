@@ -7,7 +7,9 @@ A family's `plan.py` is its planner. It defines
     portable(problem, device)        the same without Gluon; only where `default` can give a `hopper` plan
     candidates(problem, device)      the plans that `floorline tune` tries
     workspace_bytes(problem, plan)   the scratch memory that a call needs
-    longest_with_workspace(problem, device)   the length past which no plan needs any
+    longest_with_workspace(problem, device)   the length past which no plan needs any, or the need only repeats or grows
+and it may define
+    other_lengths(problem)           the problem at values of a second varying size that get every other plan
 """
 
 import dataclasses

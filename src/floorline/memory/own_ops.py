@@ -27,14 +27,14 @@ def op_workspace(op: str, *, gpu: str = "H100", **axes: int | range) -> int:
     device, planner = from_datasheet(require_gpu(gpu)), registry.module(signatures[0].family, "plan")
     try:
         lengths = size if isinstance(size := axes[first], range) else range(size, size + 1)
-        # Fewer rows can need more scratch memory, so every length is tried, as far as any plan needs some.
+        # Fewer rows can need more scratch memory, so every length is tried, as far as the need may fall again.
         longest = planner.longest_with_workspace(signatures[0].problems({**fixed, first: 1})[0], device)
     except KeyError as error:
         raise InputError(f"{error.args[0]}: {op} needs this axis") from None
+    ends = {*lengths[: longest + 1], *lengths[-longest - 1 :]} if device.sm >= (8, 0) else set()
     problems = (
         problem
-        for length in range(longest + 1 if device.sm >= (8, 0) else 0)
-        if length in lengths
+        for length in ends
         for signature in signatures
         for problem in signature.problems({**fixed, first: length})
     )

@@ -32,8 +32,9 @@ def _judge(inputs: Inputs, outputs: Outputs, expected: Outputs) -> Mapping[str, 
 
 
 def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     with sdpa_kernel(backend):
-        return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), **options).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
 
 
 _cudnn = functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)
@@ -77,7 +78,8 @@ def _flex(inputs: Inputs) -> Prepared:
 
     reach = reference.reaches(inputs["image_ids"]).int()
     mask = create_block_mask(lambda b, h, i, j: j < reach[i], None, None, len(reach), len(reach), reach.device)
-    compiled, views = torch.compile(flex_attention, dynamic=False), [inputs[name].transpose(1, 2) for name in "qkv"]
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    views = [inputs[name].transpose(1, 2) for name in "qkv"]
     return Prepared(lambda: compiled(*views, block_mask=mask, scale=inputs.get("scale")).transpose(1, 2))
 
 

@@ -3,7 +3,7 @@
 At head size 128 a step is 2048 cycles of tensor-core work and 1024 of exponentials, which hide behind it: a consumer
 issues this step's scores and the last step's weighted sum together, and runs the softmax while the second is under way.
 Each of two consumer warpgroups owns 64 rows. One producer warp picks the items and keeps three rings full across them:
-queries, keys and values. A query buffer also brings its item's number, and takes the result out.
+queries, keys and values. A query buffer comes with notes on its item, and takes the result out.
 """
 
 import math
@@ -15,7 +15,7 @@ from floorline.kernels.attention.schedule import ALL, keys_of, place_of, reach, 
 from floorline.kernels.parts.merge import store_partial
 from floorline.kernels.parts.ring import claim, fill, matrix, new_ring, release, stage_of, take
 from floorline.kernels.parts.softmax import LOG2_E, conclude
-from floorline.kernels.parts.weights import as_operand, product_layout, rescaled, weigh, within
+from floorline.kernels.parts.weights import as_operand, columns, product_layout, rescaled, weigh, within
 from floorline.kernels.runtime.gluon import (
     barrier,
     blocks,
@@ -23,6 +23,7 @@ from floorline.kernels.runtime.gluon import (
     gl,
     jit,
     mbarrier,
+    reinterpret,
     release_next_kernel,
     tma_load,
     tma_store,
@@ -38,39 +39,44 @@ KEYS = gl.constexpr(128)
 PIECE = gl.constexpr(16)  # rows that pass through registers at a time, where a whole buffer would spill
 
 
-@jit
-def _work(item, sizes, lists, MASK: gl.constexpr):
-    per_head, whole, splits, _, heads, _, queries, keys, prefix, sequences = sizes
-    tile, share, shares = share_of(item, whole, splits)
-    place = place_of(tile, per_head, heads, queries, keys, sequences, lists[1], lists[2], 2 * ROWS)
-    furthest = reach(place[2] + 2 * ROWS - 1, place[3], place[5], lists[0], sequences, MASK)
-    return place, step_range(furthest, prefix, share, shares, KEYS)
+# What the producer tells the consumers of an item. They read each number when they need it, which spares registers.
+ITEM, BATCH, HEAD, ROW, ROW_END, COUNT, FIRST_STEP, LAST_STEP, NUMBERS = map(gl.constexpr, range(9))
 
 
 @jit
-def _announce(rings, numbers, turn, item):
+def _tell(rings, notes, turn, numbers):
     stage = claim(rings[0], turn)
-    numbers.index(stage).store(gl.full([1], item, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    for i in gl.static_range(len(numbers)):
+        notes.index(stage * NUMBERS + i).store(gl.full([1], numbers[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
     barrier()
     return stage
 
 
 @jit
-def _produce(Q, K, V, KP, VP, rings, lower, numbers, sizes, lists, MASK: gl.constexpr):
-    items, group, prefix = sizes[3], sizes[5], sizes[8]
+def _told(notes, turn, WHAT: gl.constexpr):
+    return notes.index((turn & 1) * NUMBERS + WHAT).load(gl.BlockedLayout([1], [32], [4], [0])).item()
+
+
+@jit
+def _produce(Q, K, V, KP, VP, rings, lower, notes, sizes, table, cu_seqlens, cu_seqlens_k, MASK: gl.constexpr):
+    per_head, whole, splits, items, heads, group, queries, keys, prefix, sequences = sizes
     item, turn, passed = gl.program_id(0), 0, 0
     while item < items:
-        place, steps = _work(item, sizes, lists, MASK)
-        batch, head, row, row_end, key_start, count = place
+        tile, share, shares = share_of(item, whole, splits)
+        batch, head, row, row_end, key_start, count = place_of(
+            tile, per_head, heads, queries, keys, sequences, cu_seqlens, cu_seqlens_k, 2 * ROWS
+        )
         if row < row_end:
-            stage, both = _announce(rings, numbers, turn, item), row + ROWS < row_end
-            arrived = rings[0][1].index(stage)
+            furthest = reach(row + 2 * ROWS - 1, row_end, count, table, sequences, MASK)
+            first_step, last_step = step_range(furthest, prefix, share, shares, KEYS)
+            stage = _tell(rings, notes, turn, (item, batch, head, row, row_end, count, first_step, last_step))
+            arrived, both = rings[0][1].index(stage), row + ROWS < row_end
             mbarrier.expect(arrived, 2 * Q.block_type.nbytes, pred=both)
             mbarrier.expect(arrived, Q.block_type.nbytes, pred=row + ROWS >= row_end)
             tma_load(Q, [batch, head, row, 0], arrived, rings[0][0].index(stage))
             tma_load(Q, [batch, head, row + ROWS, 0], arrived, lower.index(stage), pred=both)
             turn, head = turn + 1, head // group
-            for step in range(steps[0], steps[1]):
+            for step in range(first_step, last_step):
                 start, _, _ = keys_of(step, prefix, count, KEYS)
                 if KP is not None and start < prefix:
                     fill(rings[1], passed, KP, [batch, head, start, 0])
@@ -79,11 +85,11 @@ def _produce(Q, K, V, KP, VP, rings, lower, numbers, sizes, lists, MASK: gl.cons
                     fill(rings[1], passed, K, [batch, head, key_start + start - prefix, 0])
                     fill(rings[2], passed, V, [batch, head, key_start + start - prefix, 0])
                 passed += 1
-        # Uneven items go to whichever program is ready first.
-        item = (
-            item + gl.num_programs(0) if MASK == ALL and lists[1] is None else gl.atomic_add(lists[0], 1, sem="relaxed")
-        )
-    mbarrier.arrive(rings[0][1].index(_announce(rings, numbers, turn, item)))
+        if MASK == ALL and cu_seqlens is None:
+            item += gl.num_programs(0)
+        else:  # uneven items go to whichever program is ready first
+            item = gl.atomic_add(table, 1, sem="relaxed")
+    mbarrier.arrive(rings[0][1].index(_tell(rings, notes, turn, (item,))))
 
 
 @jit
@@ -98,10 +104,10 @@ def _masked(scores, step, view, padding):
     start, low, high = keys_of(step, prefix, count, KEYS)
     if (start < low) | (start + KEYS > gl.minimum(nearest, high)):
         scores = within(scores, low - start, gl.minimum(limit, high) - start)
-    if padding[0] is not None:
-        if _is_padded(start, padding):
-            key = gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))
-            scores = gl.where(gl.load(padding[0] + start + key, key < high - start, 0)[None, :] != 0, scores, -math.inf)
+    if padding[0] is not None and _is_padded(start, padding):
+        fixed, own = columns(scores)
+        valid = gl.load(padding[0] + start + own + fixed, fixed < high - start - own, 0)
+        scores = gl.where(valid != 0, scores, -math.inf)
     return scores
 
 
@@ -113,11 +119,14 @@ def _values(ring, passed, step, view, padding, PACKED: gl.constexpr):
     if PACKED or padding[0] is not None:
         start, _, high = keys_of(step, view[0], view[1], KEYS)
         if start + KEYS > high if PACKED else _is_padded(start, padding):
+            # The buffer is rows of 128 bytes, a half of the channels after the other, and swizzled only within rows.
+            COUNT: gl.constexpr = values.numel // (PIECE * 64)
             LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-            for first in gl.static_range(0, KEYS, PIECE):
-                key, piece = start + first + gl.arange(0, PIECE, gl.SliceLayout(1, LAYOUT)), values.slice(first, PIECE)
+            pieces = reinterpret(values, values.dtype, [COUNT, PIECE, 64], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+            for i in range(COUNT):
+                key = start + i * PIECE % KEYS + gl.arange(0, PIECE, gl.SliceLayout(1, LAYOUT))
                 kept = key < high if PACKED else gl.load(padding[0] + key, key < high, 0) != 0
-                piece.store(gl.where(kept[:, None], piece.load(LAYOUT), 0))
+                pieces.index(i).store(gl.where(kept[:, None], pieces.index(i).load(LAYOUT), 0))
             fence_async_shared()
             barrier()
     return values
@@ -203,6 +212,8 @@ def _attend(
         scores, top, sums, decay = weigh(_masked(scores, step, view, padding), top, sums, scale, TWEAK & 2)
         if TWEAK & 16:
             take(rings[2], passed)  # passes at once; its branch keeps ptxas from moving the next wait above the softmax
+        if TWEAK & 32:
+            gl.inline_asm_elementwise("{ .reg .pred p; setp.lt.s32 p, $1, 0; AGAIN: @p nanosleep.u32 1; @p bra.uni AGAIN; } // $0", "=r,r", [step], gl.int32, False, 1)
         total, _, scores = warpgroup_mma_wait(0, deps=[summing, weights, scores])
         release(rings[2], passed)
         if not TWEAK & 4:
@@ -221,12 +232,11 @@ def _attend(
 
 
 @jit
-def _store_rows(buffer, outputs, head, row, row_end):
+def _store_rows(buffer, output, o_t, row, row_end):
     """TMA would write a ragged tile over the next sequence."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    output, _, o_h, o_t = outputs
     row += gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-    output += head.to(gl.int64) * o_h + row.to(gl.int64) * o_t
+    output += row.to(gl.int64) * o_t
     gl.store(
         output + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :], buffer.load(LAYOUT), row < row_end
     )
@@ -234,19 +244,37 @@ def _store_rows(buffer, outputs, head, row, row_end):
 
 
 @jit
-def _consume(
-    O, outputs, lses, scratch, key_valid, valid_b, rings, own, numbers, sizes, lists, scale,
-    MASK: gl.constexpr, CONSUMER: gl.constexpr, TWEAK: gl.constexpr,
-):  # fmt: skip
-    PACKED: gl.constexpr = lists[1] is not None
-    whole, items, prefix, sequences = sizes[1], sizes[3], sizes[8], sizes[9]
-    item, turn, passed = gl.program_id(0), 0, 0
+def _finish(total, log_total, box, notes, turn, targets, whole, items, PACKED: gl.constexpr, CONSUMER: gl.constexpr):
+    OUT, output, o_h, o_t, lse, l_b, l_h, scratch = targets
+    item, batch, head = _told(notes, turn, ITEM), _told(notes, turn, BATCH), _told(notes, turn, HEAD)
+    row, row_end = _told(notes, turn, ROW) + CONSUMER * ROWS, _told(notes, turn, ROW_END)
+    own = gl.arange(0, ROWS, log_total.type.layout)
+    if item < whole:
+        matrix(box).store(total.to(box.dtype))
+        fence_async_shared()
+        barrier()
+        if PACKED:
+            _store_rows(matrix(box), output + head.to(gl.int64) * o_h, o_t, row, row_end)
+        else:
+            tma_store(OUT, [batch, head, row, 0], box)
+        if lse is not None:
+            first = lse + batch.to(gl.int64) * l_b + head.to(gl.int64) * l_h + row
+            gl.store(first + own, log_total / LOG2_E, own < row_end - row)
+    else:
+        channel, real = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout)), own < row_end - row
+        store_partial(scratch, item - whole, items - whole, total, log_total, CONSUMER * ROWS + own, channel, real, 2 * ROWS)
+
+
+@jit
+def _consume(shared, own, MASK: gl.constexpr, PACKED: gl.constexpr, CONSUMER: gl.constexpr, TWEAK: gl.constexpr):
+    rings, notes, targets, table, key_valid, valid_b, whole, items, prefix, sequences, scale = shared
+    turn, passed = gl.to_tensor(0), 0
     if TWEAK & 8 and CONSUMER == 1:
         _pass_turn(CONSUMER, turn + 1)
-    item = _next_item(rings, numbers, turn)
-    while item < items:
-        place, steps = _work(item, sizes, lists, MASK)
-        batch, head, row, row_end, _, count = place
+    take(rings[0], turn)
+    while _told(notes, turn, ITEM) < items:
+        row, row_end = _told(notes, turn, ROW), _told(notes, turn, ROW_END)
+        steps = (_told(notes, turn, FIRST_STEP), _told(notes, turn, LAST_STEP))
         both = (row + ROWS < row_end).to(gl.int32)
         row += CONSUMER * ROWS
         if CONSUMER > 0 and row >= row_end:  # hand the buffers straight back
@@ -257,50 +285,26 @@ def _consume(
                     take(rings[i], idle)
                     release(rings[i], idle)
         else:
-            rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(KEYS)))
-            limit = reach(rows, row_end, count, lists[0], sequences, MASK) + 0 * rows
-            view = (prefix, count, reach(row, row_end, count, lists[0], sequences, MASK), limit)
+            rows, count = row + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(KEYS))), _told(notes, turn, COUNT)
+            limit = reach(rows, row_end, count, table, sequences, MASK) + 0 * rows
+            view = (prefix, count, reach(row, row_end, count, table, sequences, MASK), limit)
             if key_valid is None:
                 padding = (None, 0, 0)
             else:
-                bounds = lists[0] + 1 + 2 * batch
+                batch = _told(notes, turn, BATCH)
+                bounds = table + 1 + 2 * batch
                 padding = (key_valid + batch.to(gl.int64) * valid_b, gl.load(bounds), gl.load(bounds + 1))
             box = own.index(stage_of(rings[0], turn))
-            total, log_total = _attend(
-                matrix(box), rings, turn, passed, steps, view, padding, scale, both, PACKED, CONSUMER, TWEAK
-            )
-            own_row = gl.arange(0, ROWS, log_total.type.layout)
-            if item < whole:
-                matrix(box).store(total.to(box.dtype))
-                fence_async_shared()
-                barrier()
-                if PACKED:
-                    _store_rows(matrix(box), outputs, head, row, row_end)
-                else:
-                    tma_store(O, [batch, head, row, 0], box)
-                if lses[0] is not None:
-                    lse = lses[0] + batch.to(gl.int64) * lses[1] + head.to(gl.int64) * lses[2] + row
-                    gl.store(lse + own_row, log_total / LOG2_E, row + own_row < row_end)
-            else:
-                channel = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
-                store_partial(
-                    scratch, item - whole, items - whole, total, log_total, CONSUMER * ROWS + own_row, channel,
-                    row + own_row < row_end, 2 * ROWS,
-                )  # fmt: skip
+            total, log_total = _attend(matrix(box), rings, turn, passed, steps, view, padding, scale, both, PACKED, CONSUMER, TWEAK)
+            _finish(total, log_total, box, notes, turn, targets, whole, items, PACKED, CONSUMER)
         turn, passed = turn + 1, passed + steps[1] - steps[0]
-        item = _next_item(rings, numbers, turn)
+        take(rings[0], turn)
     tma_store_wait(0)
-
-
-@jit
-def _next_item(rings, numbers, turn):
-    take(rings[0], turn)
-    return numbers.index(stage_of(rings[0], turn)).load(gl.BlockedLayout([1], [32], [4], [0])).item()
 
 
 @jit(do_not_specialize=VARYING)
 def attention_streaming_kernel(
-    Q, K, V, KP, VP, O,
+    Q, K, V, KP, VP, OUT,
     output, o_b, o_h, o_t, lse, l_b, l_h, workspace, words, cu_seqlens, cu_seqlens_k, key_valid, valid_b,
     per_head, whole, splits, items, heads, group, queries, keys, prefix, sequences, scale, MASK: gl.constexpr,
     STAGES: gl.constexpr, TWEAK: gl.constexpr,
@@ -309,30 +313,21 @@ def attention_streaming_kernel(
     # A key is loaded only after the value before it, whose buffer comes free later; so values get a stage more.
     rings = (new_ring(Q, 2, 2), new_ring(K, STAGES, 2), new_ring(V, STAGES + 1, 2))
     lower = gl.allocate_shared_memory(Q.dtype, [2, 1, 1, ROWS, SIZE], Q.layout)
-    numbers = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    if MASK != ALL or cu_seqlens is not None:
+    notes = gl.allocate_shared_memory(gl.int32, [2 * NUMBERS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    PACKED: gl.constexpr = cu_seqlens is not None
+    if MASK != ALL or PACKED:
         wait_for_previous_kernel()
     release_next_kernel()
-    sizes = (
-        per_head,
-        whole,
-        splits,
-        items,
-        heads,
-        group,
-        queries,
-        keys,
-        gl.constexpr(0) if KP is None else prefix,
-        sequences,
-    )
-    lists = (workspace.to(gl.pointer_type(gl.int32)), cu_seqlens, cu_seqlens_k)
-    scratch = workspace.to(gl.pointer_type(gl.float32)) + words // 4 * 4
-    outputs, lses = (output, o_b, o_h, o_t), (lse, l_b, l_h)
+    cached = 0 if KP is None else prefix
+    sizes = (per_head, whole, splits, items, heads, group, queries, keys, cached, sequences)
+    table, scratch = workspace.to(gl.pointer_type(gl.int32)), workspace.to(gl.pointer_type(gl.float32)) + words // 4 * 4
+    targets = (OUT, output, o_h, o_t, lse, l_b, l_h, scratch)
+    shared = (rings, notes, targets, table, key_valid, valid_b, whole, items, cached, sequences, scale)
     gl.warp_specialize(
         [
-            (_consume, (O, outputs, lses, scratch, key_valid, valid_b, rings, rings[0][0], numbers, sizes, lists, scale, MASK, gl.constexpr(0), TWEAK)),
-            (_consume, (O, outputs, lses, scratch, key_valid, valid_b, rings, lower, numbers, sizes, lists, scale, MASK, gl.constexpr(1), TWEAK)),
-            (_produce, (Q, K, V, KP, VP, rings, lower, numbers, sizes, lists, MASK)),
+            (_consume, (shared, rings[0][0], MASK, PACKED, gl.constexpr(0), TWEAK)),
+            (_consume, (shared, lower, MASK, PACKED, gl.constexpr(1), TWEAK)),
+            (_produce, (Q, K, V, KP, VP, rings, lower, notes, sizes, table, cu_seqlens, cu_seqlens_k, MASK)),
         ],
         [4, 1],  # warps of the second consumer and of the producer
         [232, 40],  # and their registers

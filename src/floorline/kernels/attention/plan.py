@@ -1,8 +1,8 @@
 """Choosing a kernel, and which tiles to split.
 
-A tile is some rows of one head. Long sequences are bound by the tensor cores and stream their keys past each tile. A few
-keys stay in shared memory while the queries stream past them. Where the last wave of tiles would leave half the SMs
-idle, as a few queries always do, those tiles' keys are split among programs and merged.
+A tile is some rows of one head. Long sequences are bound by the tensor cores and stream their keys past each tile.
+A few keys stay in shared memory while the queries stream past them. Where the last wave of tiles would leave half the
+SMs idle, as a few queries always do, those tiles' keys are split among programs and merged.
 """
 
 from dataclasses import dataclass, replace
@@ -130,6 +130,6 @@ def workspace_bytes(problem: Problem, plan: Plan) -> int:
     )
 
 
-def longest_with_workspace(problem: Problem, device: Device) -> int | None:
-    """None: a last wave comes at any length."""
-    return None
+def longest_with_workspace(problem: Problem, device: Device) -> int:
+    """The last wave repeats with at most this period."""
+    return 128 * device.multiprocessors

@@ -36,13 +36,13 @@ def _fetch(source, corner, arrived, buffer, wanted=True):
 
 
 @jit(do_not_specialize=VARYING)
-def attention_resident_kernel(Q, K, V, O, lse, l_b, l_h, heads, group, queries, keys, scale, STAGES: gl.constexpr):
+def attention_resident_kernel(Q, K, V, OUT, lse, l_b, l_h, heads, group, queries, keys, scale, STAGES: gl.constexpr):
     ROWS: gl.constexpr = Q.block_shape[2]
     KEYS: gl.constexpr = K.block_shape[2]
     SIZE: gl.constexpr = K.block_shape[3]
     asking = gl.allocate_shared_memory(Q.dtype, [STAGES, 1, 1, ROWS, SIZE], Q.layout)
     held = gl.allocate_shared_memory(K.dtype, [2, 1, 1, KEYS, SIZE], K.layout)
-    result = gl.allocate_shared_memory(O.dtype, [1, 1, ROWS, SIZE], O.layout)
+    result = gl.allocate_shared_memory(OUT.dtype, [1, 1, ROWS, SIZE], OUT.layout)
     arrived = gl.allocate_shared_memory(gl.int64, [STAGES + 2, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(STAGES + 2):
         mbarrier.init(arrived.index(i), count=1)
@@ -81,10 +81,10 @@ def attention_resident_kernel(Q, K, V, O, lse, l_b, l_h, heads, group, queries, 
         tma_store_wait(0)
         barrier()
         total, _ = warpgroup_mma_wait(0, deps=[summing, operand])
-        matrix(result).store((total * factor[:, None]).to(O.dtype))
+        matrix(result).store((total * factor[:, None]).to(OUT.dtype))
         fence_async_shared()
         barrier()
-        tma_store(O, [batch, head, row, 0], result)
+        tma_store(OUT, [batch, head, row, 0], result)
     tma_store_wait(0)
 
 

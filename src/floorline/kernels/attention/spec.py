@@ -56,7 +56,7 @@ def _signature(name: str, op_type: str, more_axes: dict[str, str], *inputs: Argu
         return 4 * n["batch_size"] * n["num_heads"] * n["head_dim"] * pairs
 
     def problems(n: Axes) -> list[Problem]:
-        sizes = (n["q_len"], n.get(keys, n["q_len"]), n["batch_size"], n["num_heads"], n["head_dim"])
+        sizes = (n["q_len"], n.get(keys, n.get("kv_len", n["q_len"])), n["batch_size"], n["num_heads"], n["head_dim"])
         masks = ("none", "causal") if mask == "none" else (mask,)
         return [Problem(*sizes, each, False, regular) for each in masks for regular in (True, False)]
 

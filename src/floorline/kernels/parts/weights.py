@@ -10,16 +10,21 @@ SLACK = gl.constexpr(8.0)
 
 
 @constexpr_function
-def product_layout(columns):  # type: ignore[no-untyped-def]
+def product_layout(columns):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@jit
+def columns(scores):
+    """Each column's number, as a constant part and the thread's own. Kept apart, they take one register and not 32."""
+    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    return column & ~6, column & 6
 
 
 @jit
 def within(scores, low, high):
     """-inf outside the columns from `low` up to each row's `high`."""
-    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-    # Bits 1 and 2 of a column are the thread's. Moved to the bounds, they leave constants, which need no registers.
-    fixed, own = column & ~6, column & 6
+    fixed, own = columns(scores)
     return gl.where((fixed >= low - own) & (fixed < high[:, None] - own), scores, -math.inf)
 
 
@@ -45,7 +50,7 @@ def weigh(scores, top, sums, scale, LAZY: gl.constexpr):
 
 
 @constexpr_function
-def _scaling(count):  # type: ignore[no-untyped-def]
+def _scaling(count):
     """A thread's first and third element lie in its two rows."""
     products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
     test = f"setp.neu.f32 p, ${2 * count}, 0f3F800000; setp.neu.or.f32 p, ${2 * count + 2}, 0f3F800000, p;"
@@ -53,7 +58,7 @@ def _scaling(count):  # type: ignore[no-untyped-def]
 
 
 @constexpr_function
-def _in_place(count):  # type: ignore[no-untyped-def]
+def _in_place(count):
     return ",".join(["=f"] * count + [*map(str, range(count))] + ["f"] * count)
 
 

@@ -24,6 +24,7 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 @jit
@@ -57,6 +58,7 @@ __all__ = [
     "jit",
     "mbarrier",
     "mma_v2",
+    "reinterpret",
     "release_next_kernel",
     "tma_load",
     "tma_store",
