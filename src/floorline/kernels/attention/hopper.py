@@ -14,8 +14,17 @@ from floorline.kernels.attention.plan import Plan, Problem, is_uneven, tiling
 from floorline.kernels.attention.schedule import ALL, keys_of, place_of, reach, share_of, step_range
 from floorline.kernels.parts.merge import store_partial
 from floorline.kernels.parts.ring import claim, fill, matrix, new_ring, release, stage_of, take
-from floorline.kernels.parts.softmax import LOG2_E, conclude
-from floorline.kernels.parts.weights import as_operand, columns, product_layout, rescaled, weigh, within
+from floorline.kernels.parts.softmax import LOG2_E
+from floorline.kernels.parts.weights import (
+    as_operand,
+    columns,
+    concluded,
+    empty_sums,
+    product_layout,
+    rescaled,
+    weigh,
+    within,
+)
 from floorline.kernels.runtime.gluon import (
     barrier,
     blocks,
@@ -37,6 +46,9 @@ from floorline.kernels.runtime.launch import Launch
 ROWS = gl.constexpr(64)  # of one consumer
 KEYS = gl.constexpr(128)
 PIECE = gl.constexpr(16)  # rows that pass through registers at a time, where a whole buffer would spill
+# The consumers take turns to issue their products, so that one's softmax meets the other's: 1% at head size 128, 6% at 64.
+AWAIT_TURN = gl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, 0; @p bar.sync $1, 256; } // $0")
+GIVE_TURN = gl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, 0; @p bar.arrive $1, 256; } // $0")
 
 
 # What the producer tells the consumers of an item. They read each number when they need it, which spares registers.
@@ -47,7 +59,9 @@ ITEM, BATCH, HEAD, ROW, ROW_END, COUNT, FIRST_STEP, LAST_STEP, NUMBERS = map(gl.
 def _tell(rings, notes, turn, numbers):
     stage = claim(rings[0], turn)
     for i in gl.static_range(len(numbers)):
-        notes.index(stage * NUMBERS + i).store(gl.full([1], numbers[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+        notes.index(stage * NUMBERS + i).store(
+            gl.full([1], numbers[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+        )
     barrier()
     return stage
 
@@ -133,99 +147,52 @@ def _values(ring, passed, step, view, padding, PACKED: gl.constexpr):
 
 
 @jit
-def _wait_turn(CONSUMER: gl.constexpr, both):
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p bar.sync $1, 256; } // $0",
-        "=r,r,r",
-        [gl.to_tensor(8 + CONSUMER), both],
-        gl.int32,
-        False,
-        1,
-    )
+def _named_barrier(ACTION: gl.constexpr, CONSUMER: gl.constexpr, wanted):
+    """Triton's own barriers are numbered from 0."""
+    operands = [gl.to_tensor(8 + CONSUMER), wanted.to(gl.int32)]
+    gl.inline_asm_elementwise(ACTION, "=r,r,r", operands, gl.int32, is_pure=False, pack=1)
 
 
 @jit
-def _pass_turn(CONSUMER: gl.constexpr, both):
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p bar.arrive $1, 256; } // $0",
-        "=r,r,r",
-        [gl.to_tensor(9 - CONSUMER), both],
-        gl.int32,
-        False,
-        1,
-    )
+def _scores(asking, keys):
+    unused = gl.zeros([ROWS, KEYS], gl.float32, product_layout(KEYS))
+    return warpgroup_mma(asking, matrix(keys).permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @jit
 def _attend(
-    asking,
-    rings,
-    turn,
-    passed,
-    steps,
-    view,
-    padding,
-    scale,
-    both,
-    PACKED: gl.constexpr,
-    CONSUMER: gl.constexpr,
-    TWEAK: gl.constexpr,
+    asking, rings, turn, passed, steps, view, padding, scale, paired, PACKED: gl.constexpr, CONSUMER: gl.constexpr
 ):
-    """The weighted sum, the maximum and the sum of weights."""
-    SCORES: gl.constexpr = product_layout(KEYS)
-    TOTAL: gl.constexpr = product_layout(asking.shape[1])
-    unused = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
+    """The result and its log-sum-exp."""
     SIZE: gl.constexpr = asking.shape[1]
-    total = gl.zeros([ROWS, SIZE], gl.float32, TOTAL)
-    top, sums = (
-        gl.full([ROWS], -math.inf, gl.float32, gl.SliceLayout(1, SCORES)),
-        gl.zeros([ROWS, 8], gl.float32, product_layout(8)),
-    )
-    if TWEAK & 1:
-        queries = asking.load(gl.DotOperandLayout(0, SCORES, 2))
-    else:
-        queries = asking
-
-    pending = warpgroup_mma(
-        queries, matrix(take(rings[1], passed)).permute((1, 0)), unused, use_acc=False, is_async=True
-    )
+    pending = _scores(asking, take(rings[1], passed))
     tma_store_wait(0)
     release(rings[0], turn - 1, turn > 0)
     scores = warpgroup_mma_wait(0, deps=[pending])
     release(rings[1], passed)
-    scores, top, sums, decay = weigh(_masked(scores, steps[0], view, padding), top, sums, scale, TWEAK & 2)
-    weights = as_operand(scores, asking.dtype, TOTAL)
+    total, top, sums = empty_sums(SIZE, KEYS)
+    scores, top, sums, decay = weigh(_masked(scores, steps[0], view, padding), top, sums, scale)
+    weights = as_operand(scores, asking.dtype, SIZE)
     for step in range(steps[0] + 1, steps[1]):
-        keys = matrix(take(rings[1], passed + 1)).permute((1, 0))
-        if TWEAK & 8:
-            _wait_turn(CONSUMER, both)
-        pending = warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
-        if TWEAK & 4:
-            total = rescaled(total, decay, TWEAK & 2)
-        summing = warpgroup_mma(
-            weights, _values(rings[2], passed, step - 1, view, padding, PACKED), total, is_async=True
-        )
-        if TWEAK & 8:
-            _pass_turn(CONSUMER, both)
+        keys = take(rings[1], passed + 1)
+        _named_barrier(AWAIT_TURN, CONSUMER, paired)
+        pending = _scores(asking, keys)
+        total = rescaled(total, decay)
+        values = _values(rings[2], passed, step - 1, view, padding, PACKED)
+        summing = warpgroup_mma(weights, values, total, is_async=True)
+        _named_barrier(GIVE_TURN, 1 - CONSUMER, paired)
         scores = warpgroup_mma_wait(1, deps=[pending])
         release(rings[1], passed + 1)
-        scores, top, sums, decay = weigh(_masked(scores, step, view, padding), top, sums, scale, TWEAK & 2)
-        if TWEAK & 16:
-            take(rings[2], passed)  # passes at once; its branch keeps ptxas from moving the next wait above the softmax
-        if TWEAK & 32:
-            gl.inline_asm_elementwise("{ .reg .pred p; setp.lt.s32 p, $1, 0; AGAIN: @p nanosleep.u32 1; @p bra.uni AGAIN; } // $0", "=r,r", [step], gl.int32, False, 1)
+        scores, top, sums, decay = weigh(_masked(scores, step, view, padding), top, sums, scale)
+        take(rings[2], passed)  # passes at once; its branch keeps ptxas from moving the next wait above the softmax
         total, _, scores = warpgroup_mma_wait(0, deps=[summing, weights, scores])
         release(rings[2], passed)
-        if not TWEAK & 4:
-            total = rescaled(total, decay, TWEAK & 2)
-        weights, passed = as_operand(scores, asking.dtype, TOTAL), passed + 1
-    if TWEAK & 4:
-        total = rescaled(total, decay, TWEAK & 2)
+        weights, passed = as_operand(scores, asking.dtype, SIZE), passed + 1
+    total = rescaled(total, decay)
     summing = warpgroup_mma(
         weights, _values(rings[2], passed, steps[1] - 1, view, padding, PACKED), total, is_async=True
     )
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, TOTAL)
-    log_total, factor = conclude(gl.convert_layout(top, BY_ROW), gl.convert_layout(gl.sum(sums, 1), BY_ROW), None)
+    log_total, factor = concluded(top, sums, SIZE)
     total, _ = warpgroup_mma_wait(0, deps=[summing, weights])
     release(rings[2], passed)
     return total * factor[:, None], log_total
@@ -262,20 +229,22 @@ def _finish(total, log_total, box, notes, turn, targets, whole, items, PACKED: g
             gl.store(first + own, log_total / LOG2_E, own < row_end - row)
     else:
         channel, real = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout)), own < row_end - row
-        store_partial(scratch, item - whole, items - whole, total, log_total, CONSUMER * ROWS + own, channel, real, 2 * ROWS)
+        store_partial(
+            scratch, item - whole, items - whole, total, log_total, CONSUMER * ROWS + own, channel, real, 2 * ROWS
+        )
 
 
 @jit
-def _consume(shared, own, MASK: gl.constexpr, PACKED: gl.constexpr, CONSUMER: gl.constexpr, TWEAK: gl.constexpr):
+def _consume(shared, own, MASK: gl.constexpr, PACKED: gl.constexpr, CONSUMER: gl.constexpr):
     rings, notes, targets, table, key_valid, valid_b, whole, items, prefix, sequences, scale = shared
     turn, passed = gl.to_tensor(0), 0
-    if TWEAK & 8 and CONSUMER == 1:
-        _pass_turn(CONSUMER, turn + 1)
+    if CONSUMER == 1:
+        _named_barrier(GIVE_TURN, 0, turn == 0)
     take(rings[0], turn)
     while _told(notes, turn, ITEM) < items:
         row, row_end = _told(notes, turn, ROW), _told(notes, turn, ROW_END)
         steps = (_told(notes, turn, FIRST_STEP), _told(notes, turn, LAST_STEP))
-        both = (row + ROWS < row_end).to(gl.int32)
+        paired = row + ROWS < row_end
         row += CONSUMER * ROWS
         if CONSUMER > 0 and row >= row_end:  # hand the buffers straight back
             tma_store_wait(0)
@@ -295,10 +264,14 @@ def _consume(shared, own, MASK: gl.constexpr, PACKED: gl.constexpr, CONSUMER: gl
                 bounds = table + 1 + 2 * batch
                 padding = (key_valid + batch.to(gl.int64) * valid_b, gl.load(bounds), gl.load(bounds + 1))
             box = own.index(stage_of(rings[0], turn))
-            total, log_total = _attend(matrix(box), rings, turn, passed, steps, view, padding, scale, both, PACKED, CONSUMER, TWEAK)
+            total, log_total = _attend(
+                matrix(box), rings, turn, passed, steps, view, padding, scale, paired, PACKED, CONSUMER
+            )
             _finish(total, log_total, box, notes, turn, targets, whole, items, PACKED, CONSUMER)
         turn, passed = turn + 1, passed + steps[1] - steps[0]
         take(rings[0], turn)
+    if CONSUMER == 0:
+        _named_barrier(AWAIT_TURN, 0, turn >= 0)  # leave no barrier half met
     tma_store_wait(0)
 
 
@@ -307,7 +280,7 @@ def attention_streaming_kernel(
     Q, K, V, KP, VP, OUT,
     output, o_b, o_h, o_t, lse, l_b, l_h, workspace, words, cu_seqlens, cu_seqlens_k, key_valid, valid_b,
     per_head, whole, splits, items, heads, group, queries, keys, prefix, sequences, scale, MASK: gl.constexpr,
-    STAGES: gl.constexpr, TWEAK: gl.constexpr,
+    STAGES: gl.constexpr,
 ):  # fmt: skip
     SIZE: gl.constexpr = Q.block_shape[3]
     # A key is loaded only after the value before it, whose buffer comes free later; so values get a stage more.
@@ -325,8 +298,8 @@ def attention_streaming_kernel(
     shared = (rings, notes, targets, table, key_valid, valid_b, whole, items, cached, sequences, scale)
     gl.warp_specialize(
         [
-            (_consume, (shared, rings[0][0], MASK, PACKED, gl.constexpr(0), TWEAK)),
-            (_consume, (shared, lower, MASK, PACKED, gl.constexpr(1), TWEAK)),
+            (_consume, (shared, rings[0][0], MASK, PACKED, gl.constexpr(0))),
+            (_consume, (shared, lower, MASK, PACKED, gl.constexpr(1))),
             (_produce, (Q, K, V, KP, VP, rings, lower, notes, sizes, table, cu_seqlens, cu_seqlens_k, MASK)),
         ],
         [4, 1],  # warps of the second consumer and of the producer
@@ -343,6 +316,6 @@ def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
     return Launch(
         attention_streaming_kernel,
         (min(plan.programs, tiling(problem, plan).items), 1, 1),
-        (*descriptors, *shared_arguments(problem, plan, t), plan.stages, plan.tweak),
+        (*descriptors, *shared_arguments(problem, plan, t), plan.stages),
         {"num_warps": 4, "launch_pdl": is_uneven(problem)},
     )

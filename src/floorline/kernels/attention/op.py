@@ -168,15 +168,15 @@ def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
 
     if 0 in t.q.shape:
         return []
-    if chosen.kernel == "resident":
-        from floorline.kernels.attention import resident
-
-        return [resident.attend(problem, chosen, t)]
     launches = [portable.fill_table(problem, chosen, t)] if plan.table_words(problem, chosen) else []
     if chosen.kernel == "streaming":
         from floorline.kernels.attention import hopper
 
         launches.append(hopper.attend(problem, chosen, t))
+    elif chosen.implementation == "hopper":
+        from floorline.kernels.attention import resident
+
+        launches.append(resident.attend(problem, chosen, t))
     else:
         launches.append(portable.attend(problem, chosen, t))
     return launches + ([portable.merge(problem, chosen, t)] if plan.tiling(problem, chosen).partials else [])

@@ -29,13 +29,13 @@ class Problem:
 
 @dataclass(frozen=True)
 class Plan:
-    kernel: str  # "portable", "streaming" or "resident"
+    kernel: str  # "portable", "streaming", "resident" or "split"
     rows: int
     keys: int  # in a step
     stages: int
     programs: int  # that run at once
     splits: int = MAX_SPLITS  # at most
-    tweak: int = 0
+    rounds: int = 1
 
     @property
     def implementation(self) -> str:
@@ -71,9 +71,12 @@ def tiling(problem: Problem, plan: Plan) -> Tiling:
     )
     tiles = per_head * problem.heads * (1 if problem.packed else problem.batch) if problem.length else 0
     last_wave, steps = tiles % plan.programs, ceil_div(problem.keys, plan.keys)
+    if plan.kernel == "split":
+        each = ceil_div(steps, min(max(1, plan.programs // max(1, tiles)), plan.splits))
+        return Tiling(per_head, tiles, 0, ceil_div(steps, each))
     if not last_wave or problem.packed or plan.kernel == "resident" or (is_uneven(problem) and tiles > plan.programs):
         return Tiling(per_head, tiles, tiles, 1)
-    each = ceil_div(steps, min(plan.programs // last_wave, plan.splits))
+    each = ceil_div(steps, min(plan.rounds * plan.programs // last_wave, plan.splits))
     if steps - each <= MERGE_STEPS:
         return Tiling(per_head, tiles, tiles, 1)
     return Tiling(per_head, tiles, tiles - last_wave, ceil_div(steps, each))
@@ -91,14 +94,21 @@ def portable(problem: Problem, device: Device) -> Plan:
 
 
 def _streaming(problem: Problem, device: Device) -> Plan:
-    return Plan("streaming", 128, 128, 2 if problem.head_size == 128 else 4, device.multiprocessors, tweak=22)
+    return Plan("streaming", 128, 128, 2, device.multiprocessors)
+
+
+def _split(problem: Problem, device: Device) -> Plan:
+    return Plan("split", 64, 8192 // problem.head_size, 2, device.multiprocessors * (3 if problem.head_size == 64 else 2))
 
 
 def default(problem: Problem, device: Device) -> Plan:
     if not (device.sm == (9, 0) and problem.regular and problem.head_size in (64, 128) and problem.keys):
         return portable(problem, device)
-    if is_uneven(problem) or problem.keys * problem.head_size > 256 * 64:
+    if is_uneven(problem):
         return _streaming(problem, device)
+    if problem.keys * problem.head_size > 256 * 64:
+        few = ceil_div(problem.length, 64) * problem.batch * problem.heads <= device.multiprocessors
+        return _split(problem, device) if few and problem.keys <= 4096 else _streaming(problem, device)
     keys = max(64, next_power_of_2(problem.keys))
     return Plan("resident", 64, keys, 2, device.multiprocessors * (3 if keys * problem.head_size <= 128 * 64 else 2))
 

@@ -141,7 +141,7 @@ def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
 
 
 def merge(problem: Problem, plan: Plan, t: Any) -> Launch:
-    work, width, overlapped = tiling(problem, plan), padded_size(problem), plan.kernel == "streaming"
+    work, width, overlapped = tiling(problem, plan), padded_size(problem), plan.implementation == "hopper"
     piece = min(plan.rows, 1024 // width)
     arguments = (
         *(*strided(t.output), *lse_of(t), t.workspace, table_words(problem, plan)),

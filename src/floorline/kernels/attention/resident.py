@@ -1,8 +1,8 @@
-"""Many queries by a few keys: K and V stay in shared memory, and the softmax is a single step.
+"""Two kernels for a short side, which stays in shared memory while the long side streams past it.
 
-The work is bound by reading the queries and writing the result. A program is one warpgroup, and the two to four that
-share an SM overlap one another's products, exponentials and stores. Neighbouring programs take neighbouring heads, so
-that together they read whole tokens.
+Both are bound by memory and by the time that it takes to start. A program is one warpgroup with little code, and the two
+or three that share an SM overlap one another's products, exponentials and stores. Neighbouring programs take
+neighbouring heads, so that together they read whole tokens.
 """
 
 import math
@@ -10,9 +10,20 @@ from typing import Any
 
 from floorline.kernels.attention.arguments import VARYING, by_head, lse_of, scale_of
 from floorline.kernels.attention.plan import Plan, Problem, tiling
+from floorline.kernels.attention.schedule import keys_of, place_of, step_range
+from floorline.kernels.parts.merge import store_partial
 from floorline.kernels.parts.ring import matrix
 from floorline.kernels.parts.softmax import LOG2_E
-from floorline.kernels.parts.weights import as_operand, product_layout
+from floorline.kernels.parts.weights import (
+    as_operand,
+    columns,
+    concluded,
+    empty_sums,
+    product_layout,
+    rescaled,
+    weigh,
+    within,
+)
 from floorline.kernels.runtime.gluon import (
     barrier,
     blocks,
@@ -20,6 +31,7 @@ from floorline.kernels.runtime.gluon import (
     gl,
     jit,
     mbarrier,
+    release_next_kernel,
     tma_load,
     tma_store,
     tma_store_wait,
@@ -37,6 +49,7 @@ def _fetch(source, corner, arrived, buffer, wanted=True):
 
 @jit(do_not_specialize=VARYING)
 def attention_resident_kernel(Q, K, V, OUT, lse, l_b, l_h, heads, group, queries, keys, scale, STAGES: gl.constexpr):
+    """K and V stay, and the softmax is a single step."""
     ROWS: gl.constexpr = Q.block_shape[2]
     KEYS: gl.constexpr = K.block_shape[2]
     SIZE: gl.constexpr = K.block_shape[3]
@@ -66,17 +79,18 @@ def attention_resident_kernel(Q, K, V, OUT, lse, l_b, l_h, heads, group, queries
         barrier()
         ahead = STAGES * stride
         _fetch(Q, [batch, head, row + ahead, 0], arrived.index(stage), asking.index(stage), ahead < queries - row)
-        scores = gl.where(gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :] < keys, scores, -math.inf)
+        fixed, own = columns(scores)  # the plan takes the least KEYS from 64 up, so the first half need no test
+        scores = gl.where((fixed < KEYS // 128 * 64) | (fixed < keys - own), scores, -math.inf)
         top = gl.max(scores, 1) * scale
         weights = gl.exp2(scores * scale - top[:, None])
-        weight, operand = gl.sum(weights, 1), as_operand(weights, Q.dtype, TOTAL)
+        weight, operand = gl.sum(weights, 1), as_operand(weights, Q.dtype, SIZE)
         mbarrier.wait(arrived.index(STAGES + 1), 0)
         total = gl.zeros([ROWS, SIZE], gl.float32, TOTAL)
         summing = warpgroup_mma(operand, matrix(held.index(1)), total, use_acc=False, is_async=True)
         if lse is not None:
             rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
-            own = lse + batch.to(gl.int64) * l_b + head.to(gl.int64) * l_h
-            gl.store(own + rows, (top + gl.log2(weight)) / LOG2_E, rows < queries)
+            of_head = lse + batch.to(gl.int64) * l_b + head.to(gl.int64) * l_h
+            gl.store(of_head + rows, (top + gl.log2(weight)) / LOG2_E, rows < queries)
         factor = gl.convert_layout(1 / weight, gl.SliceLayout(1, TOTAL), True)
         tma_store_wait(0)
         barrier()
@@ -88,14 +102,63 @@ def attention_resident_kernel(Q, K, V, OUT, lse, l_b, l_h, heads, group, queries
     tma_store_wait(0)
 
 
+@jit(do_not_specialize=VARYING)
+def attention_split_kernel(Q, K, V, workspace, heads, group, queries, keys, scale, STAGES: gl.constexpr):
+    """A tile of queries stays, and meets one share of the keys."""
+    ROWS: gl.constexpr = Q.block_shape[2]
+    KEYS: gl.constexpr = K.block_shape[2]
+    SIZE: gl.constexpr = K.block_shape[3]
+    release_next_kernel()
+    asking = gl.allocate_shared_memory(Q.dtype, [1, 1, ROWS, SIZE], Q.layout)
+    passing = gl.allocate_shared_memory(K.dtype, [2 * STAGES, 1, 1, KEYS, SIZE], K.layout)
+    arrived = gl.allocate_shared_memory(gl.int64, [2 * STAGES + 1, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(2 * STAGES + 1):
+        mbarrier.init(arrived.index(i), count=1)
+    fence_async_shared()
+    tile, share, shares = gl.program_id(0), gl.program_id(1), gl.num_programs(1)
+    batch, head, row, _, _, _ = place_of(tile, gl.cdiv(queries, ROWS), heads, queries, keys, 0, None, None, ROWS)
+    first, last = step_range(keys, 0, share, shares, KEYS)
+    _fetch(Q, [batch, head, row, 0], arrived.index(2 * STAGES), asking)
+    for i in gl.static_range(STAGES):
+        corner = [batch, head // group, keys_of(first + i, 0, keys, KEYS)[0], 0]
+        _fetch(K, corner, arrived.index(2 * i), passing.index(2 * i), first + i < last)
+        _fetch(V, corner, arrived.index(2 * i + 1), passing.index(2 * i + 1), first + i < last)
+
+    total, top, sums = empty_sums(SIZE, KEYS)
+    mbarrier.wait(arrived.index(2 * STAGES), 0)
+    for step in range(first, last):
+        stage, phase, more = (step - first) % STAGES * 2, (step - first) // STAGES & 1, step + STAGES < last
+        ahead = [batch, head // group, keys_of(step + STAGES, 0, keys, KEYS)[0], 0]
+        mbarrier.wait(arrived.index(stage), phase)
+        scores = gl.zeros([ROWS, KEYS], gl.float32, product_layout(KEYS))
+        scores = warpgroup_mma(matrix(asking), matrix(passing.index(stage)).permute((1, 0)), scores, use_acc=False)
+        barrier()
+        _fetch(K, ahead, arrived.index(stage), passing.index(stage), more)
+        start, low, high = keys_of(step, 0, keys, KEYS)
+        if low + KEYS > high:
+            scores = within(scores, low - start, gl.full([ROWS], high - start, gl.int32, top.type.layout))
+        weights, top, sums, decay = weigh(scores, top, sums, scale)
+        total = rescaled(total, decay)
+        mbarrier.wait(arrived.index(stage + 1), phase)
+        total = warpgroup_mma(as_operand(weights, Q.dtype, SIZE), matrix(passing.index(stage + 1)), total)
+        barrier()
+        _fetch(V, ahead, arrived.index(stage + 1), passing.index(stage + 1), more)
+
+    log_total, factor = concluded(top, sums, SIZE)
+    own, channel = gl.arange(0, ROWS, factor.type.layout), gl.arange(0, SIZE, gl.SliceLayout(0, total.type.layout))
+    store_partial(
+        workspace.to(gl.pointer_type(gl.float32)), tile * shares + share, gl.num_programs(0) * shares,
+        total * factor[:, None], log_total, own, channel, own < queries - row, ROWS,
+    )  # fmt: skip
+
+
 def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
     slots = ((t.q, plan.rows), (t.k, plan.keys), (t.v, plan.keys), (t.output, plan.rows))
     descriptors = [blocks(by_head(slot), 1, 1, rows, problem.head_size) for slot, rows in slots]
-    sizes = (problem.heads, problem.heads // t.k.shape[-2], problem.length, problem.keys)
+    sizes, work = (problem.heads, problem.heads // t.k.shape[-2], problem.length, problem.keys), tiling(problem, plan)
+    last = (*sizes, scale_of(problem, t), plan.stages)
+    if plan.kernel == "split":
+        return Launch(attention_split_kernel, (work.tiles, work.splits, 1), (*descriptors[:3], t.workspace, *last), {})
     heads = problem.batch * problem.heads
-    return Launch(
-        attention_resident_kernel,
-        (heads, min(max(1, plan.programs // heads), tiling(problem, plan).per_head), 1),
-        (*descriptors, *lse_of(t), *sizes, scale_of(problem, t), plan.stages),
-        {"num_warps": 4} | ({"maxnreg": plan.tweak} if plan.tweak else {}),
-    )
+    grid = (heads, min(max(1, plan.programs // heads), work.per_head), 1)
+    return Launch(attention_resident_kernel, grid, (*descriptors, *lse_of(t), *last), {})
