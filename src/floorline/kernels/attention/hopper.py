@@ -46,7 +46,7 @@ from floorline.kernels.runtime.launch import Launch
 ROWS = gl.constexpr(64)  # of one consumer
 KEYS = gl.constexpr(128)
 PIECE = gl.constexpr(16)  # rows that pass through registers at a time, where a whole buffer would spill
-# The consumers take turns to issue their products, so that one's softmax meets the other's: 1% at head size 128, 6% at 64.
+# The consumers take turns to issue products, so that one's softmax meets the other's: 1% at head size 128, 6% at 64.
 AWAIT_TURN = gl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, 0; @p bar.sync $1, 256; } // $0")
 GIVE_TURN = gl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, 0; @p bar.arrive $1, 256; } // $0")
 

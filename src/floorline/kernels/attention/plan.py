@@ -98,7 +98,9 @@ def _streaming(problem: Problem, device: Device) -> Plan:
 
 
 def _split(problem: Problem, device: Device) -> Plan:
-    return Plan("split", 64, 8192 // problem.head_size, 2, device.multiprocessors * (3 if problem.head_size == 64 else 2))
+    return Plan(
+        "split", 64, 8192 // problem.head_size, 2, device.multiprocessors * (3 if problem.head_size == 64 else 2)
+    )
 
 
 def default(problem: Problem, device: Device) -> Plan:

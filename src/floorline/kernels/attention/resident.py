@@ -1,7 +1,7 @@
 """Two kernels for a short side, which stays in shared memory while the long side streams past it.
 
-Both are bound by memory and by the time that it takes to start. A program is one warpgroup with little code, and the two
-or three that share an SM overlap one another's products, exponentials and stores. Neighbouring programs take
+Both are bound by memory and by the time that it takes to start. A program is one warpgroup with little code, and the
+two or three that share an SM overlap one another's products, exponentials and stores. Neighbouring programs take
 neighbouring heads, so that together they read whole tokens.
 """
 
