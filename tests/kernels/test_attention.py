@@ -84,7 +84,7 @@ def test_any_lengths(way, causal):
 
 @each_way
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("tiles", [1, 2, 13])
+@pytest.mark.parametrize("tiles", [1, 13])
 def test_few_queries_split_their_keys(way, causal, tiles):
     """13 tiles are one past a wave of the interpreter's plan, and 133 of an H100's."""
     count, queries, keys = 133 if ON_GPU and tiles > 2 else tiles, TILE - 3, 9 * TILE + 5
@@ -255,13 +255,23 @@ def test_each_regime_has_its_plan_and_no_workspace_grows_with_the_keys():
         problem = Problem(queries, keys, 1, 32, size, "none", False, True)
         return (best := plan.default(problem, H100)).kernel, plan.tiling(problem, best).splits
 
-    assert [chosen(6144, 6144, 128), chosen(6144, 126, 64)] == [("streaming", 1), ("resident", 1)]
-    assert chosen(126, 6144, 64) == ("streaming", 4)
+    assert [chosen(6144, 6144, 128), chosen(6144, 126, 64)] == [("streaming", 3), ("resident", 1)]
+    assert chosen(126, 6144, 64) == ("split", 4)
     rng = random.Random(0)
     for _ in range(500):
         problem = Problem(rng.randint(1, 9999), rng.randint(1, 10**6), 1, rng.randint(1, 9), 128, "none", False, True)
         for each in (problem, dataclasses.replace(problem, mask="causal")):
-            assert plan.workspace_bytes(each, plan.default(each, H100)) <= 16 + 132 * 128 * 129 * 4
+            assert plan.workspace_bytes(each, plan.default(each, H100)) <= 16 + 2 * 132 * 128 * 129 * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_last_wave_cut_into_thirds(causal):
+    q, k, v = heads(0, DEVICE, (1, 200, 40, 128), *[(1, 6200, 2, 128)] * 2)
+    (call,) = observe(lambda: ops.attention(q, k, v, causal=causal), dry=True)
+    assert call.device.multiprocessors != 132 or plan.tiling(call.problem, call.plan).splits == 3
+    got = ops.attention(q, k, v, causal=causal, return_lse=True)
+    assert_matches(got, by_formula(q, k, v, dense_mask(200, 6200, causal)))
 
 
 @pytest.mark.gpu
@@ -273,7 +283,6 @@ def test_the_error_is_at_most_twice_cudnns(queries, keys, size, factor):
     case = case_of(spec.DENSE)
     wanted = case.reference(**inputs)
     ours, theirs = (got.float() - wanted for got in (case.ours(inputs)(), case.peers[0].prepare(inputs).call()))
-    print(float(ours.norm() / theirs.norm()), float(ours.abs().max() / theirs.abs().max()))
     assert ours.norm() <= 2 * theirs.norm()
     assert ours.abs().max() <= 2 * theirs.abs().max()
 

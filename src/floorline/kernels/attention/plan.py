@@ -1,7 +1,7 @@
 """Choosing a kernel, and which tiles to split.
 
 A tile is some rows of one head. Long sequences are bound by the tensor cores and stream their keys past each tile.
-A few keys stay in shared memory while the queries stream past them. Where the last wave of tiles would leave half the
+A few keys stay in shared memory while the queries stream past them. Where the last wave of tiles would leave many
 SMs idle, as a few queries always do, those tiles' keys are split among programs and merged.
 """
 
@@ -35,7 +35,6 @@ class Plan:
     stages: int
     programs: int  # that run at once
     splits: int = MAX_SPLITS  # at most
-    rounds: int = 1
 
     @property
     def implementation(self) -> str:
@@ -64,22 +63,26 @@ def is_uneven(problem: Problem) -> bool:
     return problem.packed or problem.mask != "none"
 
 
+def _shares(last_wave: int, steps: int, plan: Plan) -> int:
+    """Into how many shares the keys of the last wave's tiles are cut."""
+    if 2 * last_wave <= plan.programs or plan.kernel == "split":
+        return min(max(1, plan.programs // last_wave), plan.splits)
+    # Two waves of thirds gain 1.5% of a whole call at 48 steps, and lose at 21.
+    return min(3, plan.splits) if 3 * last_wave <= 2 * plan.programs and steps >= 48 else 1
+
+
 def tiling(problem: Problem, plan: Plan) -> Tiling:
-    # Packed, each sequence may add a ragged tile, and so may the rows before the first and after the last.
-    per_head = (
-        problem.length // plan.rows + problem.batch + 2 if problem.packed else ceil_div(problem.length, plan.rows)
-    )
-    tiles = per_head * problem.heads * (1 if problem.packed else problem.batch) if problem.length else 0
-    last_wave, steps = tiles % plan.programs, ceil_div(problem.keys, plan.keys)
-    if plan.kernel == "split":
-        each = ceil_div(steps, min(max(1, plan.programs // max(1, tiles)), plan.splits))
-        return Tiling(per_head, tiles, 0, ceil_div(steps, each))
-    if not last_wave or problem.packed or plan.kernel == "resident" or (is_uneven(problem) and tiles > plan.programs):
-        return Tiling(per_head, tiles, tiles, 1)
-    each = ceil_div(steps, min(plan.rounds * plan.programs // last_wave, plan.splits))
-    if steps - each <= MERGE_STEPS:
-        return Tiling(per_head, tiles, tiles, 1)
-    return Tiling(per_head, tiles, tiles - last_wave, ceil_div(steps, each))
+    if problem.packed:  # each sequence may add a ragged tile, and so may the rows before the first and after the last
+        per_head = problem.length // plan.rows + problem.batch + 2 if problem.length else 0
+        return Tiling(per_head, per_head * problem.heads, per_head * problem.heads, 1)
+    per_head, steps = ceil_div(problem.length, plan.rows), ceil_div(problem.keys, plan.keys)
+    tiles = per_head * problem.heads * problem.batch
+    last_wave = tiles if plan.kernel == "split" else tiles % plan.programs
+    if last_wave and plan.kernel != "resident" and not (is_uneven(problem) and tiles > plan.programs):
+        each = ceil_div(steps, _shares(last_wave, steps, plan))
+        if steps - each > MERGE_STEPS or plan.kernel == "split":
+            return Tiling(per_head, tiles, tiles - last_wave, ceil_div(steps, each))
+    return Tiling(per_head, tiles, tiles, 1)
 
 
 def padded_size(problem: Problem) -> int:
@@ -90,36 +93,36 @@ def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
         return Plan("portable", 256, 512, 1, 1)
     small = problem.head_size <= 128 and problem.regular  # unaligned vectors hold an address for each element
-    return Plan("portable", 64, 64 if small else 16, 2, 2 * device.multiprocessors)
-
-
-def _streaming(problem: Problem, device: Device) -> Plan:
-    return Plan("streaming", 128, 128, 2, device.multiprocessors)
-
-
-def _split(problem: Problem, device: Device) -> Plan:
     return Plan(
-        "split", 64, 8192 // problem.head_size, 2, device.multiprocessors * (3 if problem.head_size == 64 else 2)
+        "portable", 64, 64 if small else 16, 3 if device.shared_bytes > 2**17 else 2, 2 * device.multiprocessors
     )
 
 
-def default(problem: Problem, device: Device) -> Plan:
-    if not (device.sm == (9, 0) and problem.regular and problem.head_size in (64, 128) and problem.keys):
-        return portable(problem, device)
+def _hopper(problem: Problem, device: Device) -> list[Plan]:
+    """The best first."""
+    sms, streaming = device.multiprocessors, Plan("streaming", 128, 128, 2, device.multiprocessors)
     if is_uneven(problem):
-        return _streaming(problem, device)
-    if problem.keys * problem.head_size > 256 * 64:
-        few = ceil_div(problem.length, 64) * problem.batch * problem.heads <= device.multiprocessors
-        return _split(problem, device) if few and problem.keys <= 4096 else _streaming(problem, device)
-    keys = max(64, next_power_of_2(problem.keys))
-    return Plan("resident", 64, keys, 2, device.multiprocessors * (3 if keys * problem.head_size <= 128 * 64 else 2))
+        return [streaming]
+    if problem.keys * problem.head_size <= 256 * 64:
+        keys = max(64, next_power_of_2(problem.keys))
+        resident = Plan("resident", 64, keys, 2, sms * (3 if keys * problem.head_size <= 128 * 64 else 2))
+        return [resident, replace(resident, programs=2 * resident.programs)]
+    if ceil_div(problem.length, 64) * problem.batch * problem.heads > sms:
+        return [streaming, replace(streaming, splits=1)]
+    # The light kernel starts 3 us sooner, but reads the keys once for every 64 rows.
+    splits = [Plan("split", 64, 8192 // problem.head_size, 2, each * sms) for each in (1, 2)]
+    if problem.length > 128 and problem.keys > 4096:
+        return [streaming, *splits]
+    return [*(splits if problem.length <= 64 and problem.head_size == 64 else splits[::-1]), streaming]
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    first = default(problem, device)
-    others = [replace(first, programs=2 * first.programs)] if first.kernel == "resident" else []
-    others += [replace(first, splits=1)] if tiling(problem, first).partials else []
-    return list(dict.fromkeys([first, *others, portable(problem, device)]))
+    suits = device.sm == (9, 0) and problem.regular and problem.head_size in (64, 128) and problem.keys
+    return [*(_hopper(problem, device) if suits else ()), portable(problem, device)]
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    return candidates(problem, device)[0]
 
 
 def other_lengths(problem: Problem) -> list[Problem]:
