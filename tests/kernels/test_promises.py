@@ -126,11 +126,12 @@ def test_a_bad_out_is_named_and_nothing_is_written(example):
 def test_compiles_whole_and_once_for_all_lengths(example, backend):
     torch._dynamo.reset()
     compiled = torch.compile(lambda arguments: example.op(**arguments), fullgraph=True, dynamic=True, backend=backend)
+    # The interpreter is slow at these lengths, and what is traced is the same for every implementation.
+    implementation = kernel if DEVICE.type == "cuda" or example.name == "rmsnorm" else lambda: ops.use("reference")
     for length, stance in ((example.length + 6, "default"), (example.length + 8, "fail_on_recompile")):
         arguments, eager = example.arguments(length), example.arguments(length)
-        with kernel(), torch.compiler.set_stance(stance):
-            got = as_tuple(compiled(arguments))
-        assert identical(got, run(example, eager))
+        with implementation(), torch.compiler.set_stance(stance):
+            assert identical(as_tuple(compiled(arguments)), as_tuple(example.op(**eager)))
         assert identical(tensors(arguments).values(), tensors(eager).values())
 
 
