@@ -1,0 +1,1 @@
+"""Packed number formats and the caches made of them, in plain torch."""
