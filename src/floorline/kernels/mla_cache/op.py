@@ -1,0 +1,63 @@
+"""The public call. The cache is the op's output."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.formats.mla import CHANNELS, CODE_BYTES, require_layout
+from floorline.kernels.mla_cache import plan, reference
+from floorline.kernels.runtime.dispatch import Op
+from floorline.kernels.runtime.slot import FLOATS
+
+MAX_TOKENS = 2**31 - 1  # of a call; a grid ends there
+
+
+def store_mla_kv(kv: Tensor, cache: Tensor, slots: Tensor, *, layout: str = "interleaved") -> None:
+    """Quantises new tokens and writes them into a DeepSeek-V4.1 cache, with the same bits as `pack_mla_kv`.
+
+    Args:
+        kv: [T, 512], bf16, fp16 or fp32.
+        cache: uint8 [pages, P, 528] for FP8 or [pages, P, 288] for FP4. A page is contiguous, and pages may have any
+            stride. No byte outside the tokens' slots changes.
+        slots: [T] int32 or int64, each `page * P + slot`. A token whose slot is outside the cache, such as -1, is
+            skipped. A slot that is given twice may get bytes of both tokens.
+        layout: of the pages, "interleaved" or "split".
+    """
+    if not isinstance(cache, Tensor):
+        raise TypeError(f"cache: must be a dense torch.Tensor, got {type(cache).__name__}")
+    _OP([kv, slots, cache, None], (layout,))
+
+
+def _check(t: Any) -> None:
+    require_layout(t.layout)
+    t.kv.require(["T", CHANNELS], FLOATS)
+    if t.kv.shape[0] > MAX_TOKENS:
+        raise ValueError(f"kv: a call takes at most {MAX_TOKENS} tokens, got {t.kv.shape[0]}")
+    t.slots.require(t.kv.shape[:1], [torch.int32, torch.int64])
+    token_bytes = t.cache.shape[-1] if t.cache.shape else 0
+    t.cache.require(["pages", "P", "528 or 288"], [torch.uint8], packed=2)
+    if token_bytes not in CODE_BYTES:
+        raise ValueError(f"cache: shape must be [pages, P, 528 or 288], got {list(t.cache.shape)}")
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
+    from floorline.kernels.mla_cache import portable
+
+    return portable.launches(problem, chosen, t)
+
+
+_OP = Op(
+    name="store_mla_kv",
+    inputs={"kv": "Tensor", "slots": "Tensor"},
+    outputs=("cache",),
+    options={"layout": "str"},
+    in_place=lambda t: {},
+    check=_check,
+    results=lambda t: [(t.cache.shape, torch.uint8)],
+    problem=lambda t: plan.Problem(t.kv.shape[0]),
+    planner=plan,
+    launches=_launches,
+    reference=lambda t: reference.store(t.kv, t.cache, t.slots, t.layout),
+)
+_OP.labels = _OP.names  # the caller knows its output as `cache`, not as `out`

@@ -1,0 +1,29 @@
+"""A program quantises whole tokens. On a GPU it has one, because a decode step brings few."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from floorline.hardware.device import Device
+
+
+@dataclass(frozen=True)
+class Problem:
+    length: int  # new tokens
+
+
+@dataclass(frozen=True)
+class Plan:
+    tokens: int  # of a program
+    implementation: ClassVar[str] = "triton"
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    return Plan(1 if device.is_gpu else 256)
+
+
+def candidates(problem: Problem, device: Device) -> list[Plan]:
+    return [default(problem, device)]
+
+
+def workspace_bytes(problem: Problem, plan: Plan) -> int:
+    return 0

@@ -1,0 +1,222 @@
+"""The public calls."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.formats.mla import FP4_BYTES, FP8_BYTES, pack_mla_kv, require_layout
+from floorline.kernels.planning import ceil_div
+from floorline.kernels.runtime.dispatch import Op, Result, split_out
+from floorline.kernels.runtime.slot import Slot, require_number
+from floorline.kernels.sparse_mla import plan, reference
+
+MAX_TOKENS = 2**31 - 1  # indices are 32-bit
+
+
+def sparse_mla_prefill(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    *,
+    sink: Tensor | None = None,
+    length: Tensor | None = None,
+    sm_scale: float | None = None,
+    return_lse: bool = False,
+    return_max_logits: bool = False,
+    out: Tensor | tuple[Tensor | None, ...] | None = None,
+    workspace: Tensor | None = None,
+) -> Any:
+    """Attention of each row over the tokens that it lists. Returns `out`, or what was asked of `(out, lse, max_logits)`.
+
+    Args:
+        q: [M, H, 512] bf16. `out` has its shape and dtype.
+        kv: [N, 512] bf16. A token's vector is its key and its value, for every head. Unlisted ones are never read.
+        indices: [M, K] int32, in any order. A repeat counts twice, and an index outside 0 to N - 1 is skipped.
+        sink: [H] fp32, a score for each head that joins the softmax and has no value. +inf gives zeros.
+        length: [M] int32. A row's entries from this position on are skipped, and take no time.
+        sm_scale: multiplies the scores. None means 512^-0.5.
+        return_lse: also return the scores' natural log-sum-exp, without the sink: [M, H] fp32.
+        return_max_logits: also return the largest scores: [M, H] fp32.
+        out: a tensor, or a tuple like the result, to write into. Only their first dimension may be strided.
+        workspace: accepted like every op's; this one needs none.
+
+    A row with no valid entry gets zeros, an `lse` of +inf and `max_logits` of -inf. Inputs may have any strides but the
+    last.
+    """
+    wanted = (True, bool(return_lse), bool(return_max_logits))
+    given = list(split_out(out, sum(wanted)))
+    tensors: list[Any] = [q, kv, indices, sink, length, *[given.pop(0) if each else None for each in wanted], workspace]
+    _PREFILL(tensors, (sm_scale, *wanted[1:]))
+    if not (return_lse or return_max_logits):
+        return tensors[5]
+    return tuple(result for result in tensors[5:8] if result is not None)
+
+
+def mixed_mla_decode(
+    q: Tensor,
+    cache8: Tensor,
+    cache4: Tensor,
+    indices8: Tensor,
+    indices4: Tensor,
+    *,
+    sink: Tensor | None = None,
+    length8: Tensor | None = None,
+    length4: Tensor | None = None,
+    sm_scale: float | None = None,
+    layout: str = "interleaved",
+    return_lse: bool = False,
+    out: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
+    workspace: Tensor | None = None,
+) -> Any:
+    """Attention of each row over tokens of an FP8 and an FP4 cache, in one softmax. Returns `out`, or `(out, lse)`.
+
+    Args:
+        q: [B, H, 512] bf16. `out` has its shape and dtype.
+        cache8, cache4: uint8 [pages, P, 528] and [pages, P, 288], as `pack_mla_kv` and `store_mla_kv` write them.
+            Each has its own P. A page is contiguous, and pages may have any stride. Unlisted slots are never read.
+        indices8, indices4: [B, K8] and [B, K4] int32, each `page * P + slot`, in any order. A repeat counts twice, and
+            an index outside its cache is skipped.
+        sink: [H] fp32, a score for each head that joins the softmax and has no value. +inf gives zeros.
+        length8, length4: [B] int32. A row's entries from this position on are skipped, and take no time.
+        sm_scale: multiplies the scores. None means 512^-0.5.
+        layout: of both caches' pages, "interleaved" or "split".
+        return_lse: also return the scores' natural log-sum-exp, without the sink: [B, H] fp32.
+        out: `out`, or `(out, lse)`, to write into. Only their first dimension may be strided.
+        workspace: uint8 scratch memory, in place of allocating it. Small batches use some to split their keys.
+
+    A row with no valid entry gets zeros and an `lse` of +inf.
+    """
+    output, lse = (None, None) if out is None else split_out(out, 2)
+    tensors: list[Any] = [q, cache8, cache4, indices8, indices4, sink, length8, length4, output, lse, workspace]
+    _DECODE(tensors, (sm_scale, layout, bool(return_lse)))
+    return (tensors[8], tensors[9]) if return_lse else tensors[8]
+
+
+def _check_queries(t: Any) -> None:
+    t.q.require(["rows", "H", plan.WIDTH], [torch.bfloat16])
+    rows, heads, _ = t.q.shape
+    if not 0 < heads <= plan.MAX_HEADS or rows > plan.MAX_ROWS:
+        raise ValueError(f"q: must have 1 to {plan.MAX_HEADS} heads and at most {plan.MAX_ROWS} rows, got {t.q.shape}")
+    if t.sink:
+        t.sink.require([heads], [torch.float32])
+    if t.sm_scale is not None:
+        require_number("sm_scale", t.sm_scale)
+
+
+def _check_list(rows: int, store: Slot, tokens: int, indices: Slot, length: Slot | None) -> None:
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"{store.name}: int32 indices reach {MAX_TOKENS} tokens, got {tokens}")
+    indices.require([rows, "K"], [torch.int32])
+    if indices.shape[1] > plan.MAX_KEYS:
+        raise ValueError(f"{indices.name}: a row may list {plan.MAX_KEYS} entries, got {indices.shape[1]}")
+    if length:
+        length.require([rows], [torch.int32])
+
+
+def _check_prefill(t: Any) -> None:
+    _check_queries(t)
+    t.kv.require(["N", plan.WIDTH], [torch.bfloat16])
+    _check_list(t.q.shape[0], t.kv, t.kv.shape[0], t.indices, t.length)
+
+
+def _check_decode(t: Any) -> None:
+    _check_queries(t)
+    require_layout(t.layout)
+    for cache, token_bytes, *entries in (
+        (t.cache8, FP8_BYTES, t.indices8, t.length8),
+        (t.cache4, FP4_BYTES, t.indices4, t.length4),
+    ):
+        cache.require(["pages", "P", token_bytes], [torch.uint8], packed=2)
+        _check_list(t.q.shape[0], cache, cache.shape[0] * cache.shape[1], *entries)
+
+
+def _results(t: Any, *statistics: bool) -> list[Result]:
+    return [(t.q.shape, t.q.dtype), *((t.q.shape[:2], torch.float32) if wanted else None for wanted in statistics)]
+
+
+def _problem(t: Any, stores: list[Slot], lists: list[Slot], results: list[Slot | None]) -> plan.Problem:
+    for result in filter(None, results):
+        result.require(result.shape, [result.dtype], packed=len(result.shape) - 1)
+    aligned = (
+        all(t.q.strides)
+        and not any(  # TMA takes no stride of 0
+            slot.misalignment or any(stride * slot.dtype.itemsize % 16 for stride in slot.strides[:-1])
+            for slot in (t.q, t.output, *stores)
+        )
+    )
+    keys = sum(ceil_div(indices.shape[1], plan.TILE) * plan.TILE for indices in lists)
+    return plan.Problem(*t.q.shape[:2], keys, len(lists) > 1, aligned)  # type: ignore[call-arg]
+
+
+def _trial(packed: bool, device: torch.device) -> Callable[[], Tensor]:
+    """More rows than SMs, ragged heads, lengths from 0 up, and indices on both sides of the valid ones."""
+    generator = torch.Generator(device).manual_seed(0)
+    q, kv = (
+        torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+        for shape in ((150, 24, plan.WIDTH), (4, 64, plan.WIDTH))
+    )
+    indices = torch.randint(-9, 265, (len(q), 300), generator=generator, device=device, dtype=torch.int32)
+    length = 2 * torch.arange(len(q), device=device, dtype=torch.int32)
+    if not packed:
+        return lambda: sparse_mla_prefill(q, kv.flatten(0, 1), indices, length=length)
+    caches = pack_mla_kv(kv, "fp8"), pack_mla_kv(kv, "fp4")
+    return lambda: mixed_mla_decode(q, *caches, indices[:, -70:], indices, length4=length)
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
+    if not problem.length:  # TMA describes no empty tensor
+        return []
+    kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
+    return [kernels.attend(problem, chosen, t), *([kernels.merge(problem, chosen, t)] if chosen.splits > 1 else [])]
+
+
+def _fill(targets: tuple[Tensor | None, ...], results: tuple[Tensor, ...]) -> None:
+    for target, result in zip(targets, results, strict=True):
+        if target is not None:
+            target.copy_(result)
+
+
+def _prefill_reference(t: Any) -> None:
+    _fill((t.output, t.lse, t.max_logits), reference.prefill(t.q, t.kv, t.indices, t.sink, t.length, t.sm_scale))
+
+
+def _decode_reference(t: Any) -> None:
+    inputs = {name: getattr(t, name) for name in (*_DECODE.inputs, "sm_scale", "layout")}
+    _fill((t.output, t.lse), reference.decode(**inputs))
+
+
+_PREFILL = Op(
+    name="sparse_mla_prefill",
+    inputs={**dict.fromkeys(("q", "kv", "indices"), "Tensor"), **dict.fromkeys(("sink", "length"), "Tensor?")},
+    outputs=("output", "lse", "max_logits"),
+    options={"sm_scale": "float?", "return_lse": "bool", "return_max_logits": "bool"},
+    in_place=lambda t: {},
+    check=_check_prefill,
+    results=lambda t: _results(t, t.return_lse, t.return_max_logits),
+    problem=lambda t: _problem(t, [t.kv], [t.indices], [t.output, t.lse, t.max_logits]),
+    planner=plan,
+    launches=_launches,
+    reference=_prefill_reference,
+    trial=functools.partial(_trial, False),
+)
+_DECODE: Op = Op(
+    name="mixed_mla_decode",
+    inputs={
+        **dict.fromkeys(("q", "cache8", "cache4", "indices8", "indices4"), "Tensor"),
+        **dict.fromkeys(("sink", "length8", "length4"), "Tensor?"),
+    },
+    outputs=("output", "lse"),
+    options={"sm_scale": "float?", "layout": "str", "return_lse": "bool"},
+    in_place=lambda t: {},
+    check=_check_decode,
+    results=lambda t: _results(t, t.return_lse),
+    problem=lambda t: _problem(t, [t.cache8, t.cache4], [t.indices8, t.indices4], [t.output, t.lse]),
+    planner=plan,
+    launches=_launches,
+    reference=_decode_reference,
+    trial=functools.partial(_trial, True),
+)

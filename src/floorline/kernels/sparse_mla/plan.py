@@ -1,0 +1,106 @@
+"""Choosing a kernel and a number of splits.
+
+A program takes a tile of one row's heads through that row's lists, a step of keys at a time. Decode batches have fewer
+rows than the GPU has SMs, so their steps are split among programs and a second kernel merges the results.
+"""
+
+from dataclasses import dataclass, replace
+
+from floorline.hardware.device import Device
+from floorline.kernels.planning import ceil_div
+
+WIDTH = 512
+MAX_HEADS = 2**16
+MAX_KEYS = 2**30  # in a list; positions are 32-bit
+MAX_ROWS = 2**30
+MAX_SPLITS = 16
+TILE = 64  # heads, and keys in a step, of the hopper kernels
+STATISTICS = 3  # floats beside a split's result: its log-sum-exp, and a scale for each half of the channels
+
+# Measured on an H100.
+STEP_US = 1.3
+ROW_US = 1.0
+MERGE_US = 2.0
+PARTIAL_US = 0.03  # to write one tile's result and read it again
+
+
+@dataclass(frozen=True)
+class Problem:
+    length: int  # rows
+    heads: int
+    keys: int  # that a row can list, each list rounded up to whole tiles
+    packed: bool  # decode, over the quantised caches
+    aligned: bool  # the addresses and strides of q, out and the keys are divisible by 16 bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    implementation: str
+    heads: int  # of a program
+    keys: int  # in a step
+    splits: int
+    programs: int = 0  # hopper: that stay resident and share the rows
+    delay: int = 0
+    lanes: int = 4
+    fence: int = 0
+    ring: int = 0
+
+
+def head_tiles(problem: Problem, plan: Plan) -> int:
+    return ceil_div(problem.heads, plan.heads)
+
+
+def row_programs(problem: Problem, plan: Plan) -> int:
+    """That share the rows, for each tile of heads and each split."""
+    if plan.implementation != "hopper":
+        return problem.length
+    return min(problem.length, max(1, plan.programs // (head_tiles(problem, plan) * plan.splits)))
+
+
+def _split_counts(problem: Problem) -> list[int]:
+    """Those that shorten the longest share."""
+    steps = max(1, problem.keys // TILE) if problem.packed else 1
+    return sorted({ceil_div(steps, ceil_div(steps, splits)) for splits in range(1, MAX_SPLITS + 1)})
+
+
+def portable(problem: Problem, device: Device) -> Plan:
+    if not device.is_gpu:
+        return Plan("triton", 64, 128, 1)
+    plan = Plan("triton", 16, 32 if problem.aligned else 16, 1)
+    room = 2 * device.multiprocessors // max(1, problem.length * head_tiles(problem, plan))
+    return replace(plan, splits=max(splits for splits in _split_counts(problem) if splits <= max(room, 1)))
+
+
+def _estimate_us(problem: Problem, plan: Plan) -> float:
+    tiles = head_tiles(problem, plan) * plan.splits
+    rounds = ceil_div(problem.length, max(1, row_programs(problem, plan)))
+    merging = MERGE_US + PARTIAL_US * problem.length * tiles if plan.splits > 1 else 0.0
+    return rounds * (ROW_US + STEP_US * ceil_div(problem.keys // TILE, plan.splits)) + merging
+
+
+def candidates(problem: Problem, device: Device) -> list[Plan]:
+    """The likeliest first."""
+    if device.sm != (9, 0) or not problem.aligned:
+        return [portable(problem, device)]
+    counts = _split_counts(problem) if problem.length <= longest_with_workspace(problem, device) else [1]
+    plans = [Plan("hopper", TILE, TILE, splits, device.multiprocessors) for splits in counts]
+    plans = [plan for plan in plans if plan.splits == 1 or head_tiles(problem, plan) * plan.splits <= plan.programs]
+    return sorted(plans, key=lambda plan: _estimate_us(problem, plan))[:3]
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    return candidates(problem, device)[0]
+
+
+def partial_bytes(problem: Problem, plan: Plan) -> int:
+    return 2 * problem.length * plan.splits * problem.heads * WIDTH
+
+
+def workspace_bytes(problem: Problem, plan: Plan) -> int:
+    """For each split of each head, its result in fp16 and its statistics."""
+    statistics = 4 * STATISTICS * problem.length * plan.splits * problem.heads
+    return partial_bytes(problem, plan) + statistics if plan.splits > 1 else 0
+
+
+def longest_with_workspace(problem: Problem, device: Device) -> int:
+    return 2 * device.multiprocessors
