@@ -6,6 +6,8 @@ It walks the program's rows and their steps as one sequence, so its loads run ah
 import math
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
 from floorline.kernels.runtime.gluon import async_arrive, async_load, fence_async_shared, gl, jit, mbarrier
 from floorline.kernels.sparse_mla.lists import counts_of, in_first_list, indices_of, is_valid, steps_of, token_addresses
 from floorline.kernels.sparse_mla.products import SCALAR, TILE, arrive
@@ -113,7 +115,7 @@ def gather(kv, kv_stride, source, shared, lists, results):
     key, channel = gl.arange(0, TILE, gl.SliceLayout(1, COPY)), gl.arange(0, HALF, gl.SliceLayout(0, COPY))
     cursor = _start_of(gl.program_id(0), lists, results)
     index, turn = _indices(cursor, lists, rows, key), 0
-    while cursor.row < rows:
+    while tl.condition(cursor.row < rows, disable_licm=True):
         row, steps = cursor.row, cursor.end - cursor.step
         valid = is_valid(index, lists[0].tokens)
         pointers = (kv + index.to(gl.int64) * kv_stride)[:, None] + channel[None, :]
@@ -214,7 +216,7 @@ def unpack(caches, source, shared, lists, results, LANES: gl.constexpr, FENCE: g
     place = _locate(caches, lists, index, fp8)
     valid, left, right = place[2], _load_half(place, 0), _load_half(place, 1)
     turn = 0
-    while row < rows:
+    while tl.condition(row < rows, disable_licm=True):
         slot, phase = (turn & 1) * 2, (turn >> 1) & 1 ^ 1
         mbarrier.wait(free.index(slot), phase)
         _describe(shared, turn, valid, steps)

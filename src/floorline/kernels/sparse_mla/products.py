@@ -6,6 +6,8 @@ The leader also forms the scores and the softmax, and passes the weights to the 
 import math
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
 from floorline.kernels.parts.softmax import advance
 from floorline.kernels.runtime.gluon import (
     barrier,
@@ -84,7 +86,7 @@ def _half_of_scores(scores, shared, turn, SIDE: gl.constexpr, FENCE: gl.constexp
     if FENCE == 1:
         fence_async_shared()
     return warpgroup_mma(
-        queries.index(SIDE), keys.index(slot).permute((1, 0)), scores, use_acc=SIDE == 1, is_async=True
+        queries.index(SIDE + (turn >> 31)), keys.index(slot).permute((1, 0)), scores, use_acc=SIDE == 1, is_async=True
     )
 
 
@@ -124,7 +126,7 @@ def lead(
     own_sink = sink_of(results, _heads())
     scale, unset = scale * UNIT, gl.zeros([TILE, TILE], gl.float32, SCORES)
     turn, phase = 0, 0
-    for row in range(gl.program_id(0), rows, stride):
+    for row in tl.range(gl.program_id(0), rows, stride, disable_licm=True):
         mbarrier.wait(q_full, phase)
         pending = _half_of_scores(_half_of_scores(unset, shared, turn, 0, FENCE), shared, turn, 1, FENCE)
         bias, steps = biases.index(turn & 1).load(gl.SliceLayout(0, SCORES)), _steps(remaining, turn)
@@ -181,7 +183,7 @@ def follow(out, shared, results, MAY_SPLIT: gl.constexpr):
     _, keys, passed, _, factors, _, free, ready, _, staged, remaining = shared
     rows, stride = results.rows, results.programs
     turn, phase = 0, 0
-    for row in range(gl.program_id(0), rows, stride):
+    for row in tl.range(gl.program_id(0), rows, stride, disable_licm=True):
         total = gl.zeros([TILE, HALF], gl.float32, TOTAL)
         mbarrier.wait(ready.index(turn & 1), (turn >> 1) & 1)
         steps = _steps(remaining, turn)

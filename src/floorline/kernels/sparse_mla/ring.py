@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
 from floorline.kernels.parts.softmax import advance
 from floorline.kernels.runtime.gluon import (
     async_arrive,
@@ -46,7 +48,7 @@ def _next(slot, phase):
 def _score(ring, results, scale, DELAY: gl.constexpr):
     slot, phase, sink = 0, 0, sink_of(results, _heads())
     QUERIES: gl.constexpr = gl.DotOperandLayout(0, SCORES, 2)
-    for row in range(gl.program_id(0), results.rows, results.programs):
+    for row in tl.range(gl.program_id(0), results.rows, results.programs, disable_licm=True):
         mbarrier.wait(ring.full.index(2 * slot), phase)
         left, steps = ring.keys.index(2 * slot).load(QUERIES), ring.remaining.index(slot).load(SCALAR).item()
         mbarrier.wait(ring.full.index(2 * slot + 1), phase)
@@ -145,7 +147,7 @@ def _sum(out, ring, sources, lists, results, side: gl.constexpr):
     index = gl.zeros([TILE], gl.int32, gl.SliceLayout(1, COPY))
     total = gl.zeros([TILE, HALF], gl.float32, TOTAL)
     slot, phase, row, left = 0, 1, gl.program_id(0), -3
-    while row < results.rows:
+    while tl.condition(row < results.rows, disable_licm=True):
         if left < 0:
             left += 1
         else:
