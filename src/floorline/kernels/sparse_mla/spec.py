@@ -177,6 +177,7 @@ BUILTINS = (
             for page in (128, 256)
         ],
         published=False,
+        miniature=_step(1, 128),
     ),
     Builtin(
         "sparse_mla_prefill_h64_d512_k128",
@@ -185,6 +186,7 @@ BUILTINS = (
         _MODEL | {"topk": WINDOW, "ratio": 1},
         [_chunk(*each) for each in (*_FRESH, (256, 0), (2048, 8192), (8192, 8192))],
         published=False,
+        miniature=_chunk(3, 200),
     ),
     Builtin(
         "sparse_mla_prefill_h64_d512_k640",
@@ -197,5 +199,6 @@ BUILTINS = (
             for each in (*_FRESH, (128, 8064), (512, 16384), (2048, 32768), (8192, 57344))
         ],
         published=False,
+        miniature=_chunk(2, 200, 2),
     ),
 )
