@@ -12,6 +12,7 @@ from floorline.kernels.runtime.gluon import (
     release_next_kernel,
     wait_for_previous_kernel,
 )
+from floorline.kernels.sparse_mla.trace import dump, wall
 from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.sparse_mla.feeds import UNIT, _along, gather, unpack
 from floorline.kernels.sparse_mla.lists import (
@@ -48,8 +49,8 @@ def _shared_memory(q, rows, LEFT_ARRIVALS: gl.constexpr, RIGHT_ARRIVALS: gl.cons
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     queries = gl.allocate_shared_memory(gl.bfloat16, [2, TILE, HALF], SWIZZLED)
     keys = gl.allocate_shared_memory(gl.bfloat16, [4, TILE, HALF], SWIZZLED)
-    passed = gl.allocate_shared_memory(gl.bfloat16, [2, TILE, TILE], SWIZZLED)
-    biases = gl.allocate_shared_memory(gl.float32, [2, TILE], PLAIN)
+    passed = gl.allocate_shared_memory(gl.bfloat16, [TILE, TILE], SWIZZLED)
+    biases = gl.allocate_shared_memory(gl.float32, [4, TILE], PLAIN)
     factors = gl.allocate_shared_memory(gl.float32, [4, TILE], PLAIN)
     remaining = gl.allocate_shared_memory(gl.int32, [4, 1], PLAIN)
     full, free, ready, q_full, staged = _barriers(4), _barriers(4), _barriers(2), _barriers(1).index(0), _barriers(2)
@@ -69,8 +70,9 @@ def _shared_memory(q, rows, LEFT_ARRIVALS: gl.constexpr, RIGHT_ARRIVALS: gl.cons
 def mla_gather_kernel(
     q, out, q_base, q_stride, q_head_stride, kv, kv_stride, indices, stride, width, tokens, length, lengths,
     scale, rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads,
-    max_logits, max_stride, max_heads, workspace, DELAY: gl.constexpr,
+    max_logits, max_stride, max_heads, workspace, DELAY: gl.constexpr, TWEAK: gl.constexpr,
 ):  # fmt: skip
+    wall(0, TWEAK)
     shared, lists = _shared_memory(q, rows, 129, 128), (Entries(indices, stride, width, tokens, length, lengths),)
     results = Results(
         rows,
@@ -89,13 +91,14 @@ def mla_gather_kernel(
     )
     gl.warp_specialize(
         [
-            (lead, (q, shared, results, scale, gl.constexpr(1.0), gl.constexpr(False), DELAY, gl.constexpr(0))),
-            (follow, (out, shared, results, gl.constexpr(False))),
-            (gather, (kv, kv_stride * 8, (q_base, q_stride, q_head_stride), shared, lists, results)),
+            (lead, (q, shared, results, scale, gl.constexpr(1.0), gl.constexpr(False), DELAY, gl.constexpr(0), TWEAK)),
+            (follow, (out, shared, results, gl.constexpr(False), TWEAK)),
+            (gather, (kv, kv_stride * 8, (q_base, q_stride, q_head_stride), shared, lists, results, TWEAK)),
         ],
         [4, 4],
         [184, 80],
     )
+    dump(q_base, TWEAK)
 
 
 @jit(do_not_specialize=[*varying(LIST_VARYING + CACHE_VARYING), *RESULT_VARYING])
@@ -105,10 +108,15 @@ def mla_unpack_kernel(
     cache8, page_size8, page_stride8, code_stride8, scale_start8, scale_stride8,
     cache4, page_size4, page_stride4, code_stride4, scale_start4, scale_stride4,
     scale, rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads,
-    max_logits, max_stride, max_heads, workspace, DELAY: gl.constexpr, LANES: gl.constexpr, FENCE: gl.constexpr,
+    max_logits, max_stride, max_heads, workspace, DELAY: gl.constexpr, TWEAK: gl.constexpr, FENCE: gl.constexpr,
 ):  # fmt: skip
     release_next_kernel()
+    wall(0, TWEAK)
     shared = _shared_memory(q, rows, 1, 1)
+    staging = (
+        gl.allocate_shared_memory(gl.int32, [TILE, 64], gl.SwizzledSharedLayout(4, 1, 8, [1, 0])),
+        gl.allocate_shared_memory(gl.int32, [TILE, 8], gl.SwizzledSharedLayout(4, 4, 2, [1, 0])),
+    )
     lists = (
         Entries(indices8, stride8, width8, tokens8, length8, lengths8),
         Entries(indices4, stride4, width4, tokens4, length4, lengths4),
@@ -134,13 +142,14 @@ def mla_unpack_kernel(
     )
     gl.warp_specialize(
         [
-            (lead, (q, shared, results, scale, UNIT, gl.constexpr(True), DELAY, FENCE)),
-            (follow, (out, shared, results, gl.constexpr(True))),
-            (unpack, (caches, (q_base, q_stride, q_head_stride), shared, lists, results, LANES, FENCE)),
+            (lead, (q, shared, results, scale, UNIT, gl.constexpr(True), DELAY, FENCE, TWEAK)),
+            (follow, (out, shared, results, gl.constexpr(True), TWEAK)),
+            (unpack, (caches, (q_base, q_stride, q_head_stride), staging, shared, lists, results, FENCE, TWEAK)),
         ],
         [4, 4],
         [168, 120],
     )
+    dump(q_base, TWEAK)
 
 
 @jit(do_not_specialize=RESULT_VARYING)
@@ -194,7 +203,7 @@ def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
         return Launch(
             mla_unpack_kernel,
             grid,
-            (*common, *decode_arguments(t, 16), *results, plan.delay, plan.lanes, plan.fence),
+            (*common, *decode_arguments(t, 16), *results, plan.delay, plan.tweak, plan.fence),
             {"num_warps": 4},
         )
     entries = list_arguments(t.indices, t.length, t.kv.shape[0])
@@ -213,13 +222,12 @@ def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
                 t.kv.strides[0] // 8,
                 *entries,
                 *results,
-                plan.delay,
-                plan.ring,
+                plan.delay, plan.tweak, plan.ring,
             ),
             {"num_warps": 4},
         )
     return Launch(
-        mla_gather_kernel, grid, (*common, t.kv, t.kv.strides[0] // 8, *entries, *results, plan.delay), {"num_warps": 4}
+        mla_gather_kernel, grid, (*common, t.kv, t.kv.strides[0] // 8, *entries, *results, plan.delay, plan.tweak), {"num_warps": 4}
     )
 
 

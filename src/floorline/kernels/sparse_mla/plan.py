@@ -40,7 +40,8 @@ class Plan:
     keys: int  # in a step
     splits: int
     programs: int = 0  # hopper: that stay resident and share the rows
-    delay: int = 0
+    delay: int = 2
+    tweak: int = 3
     lanes: int = 4
     fence: int = 0
     ring: int = 0

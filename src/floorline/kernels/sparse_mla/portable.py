@@ -83,7 +83,7 @@ def _attend(source, out, out_stride, stores, lists, scale, results, HEADS, KEYS,
         weights = tl.exp2(scores - shift[:, None])
         weight = weight * decay + tl.sum(weights, 1)
         total = tl.dot(weights.to(tl.bfloat16), keys, total * decay[:, None])
-    factor = finish_row(top, weight, sink_of(results, head), row, head, results, len(lists) > 1)
+    factor = finish_row(top, weight, top, sink_of(results, head), row, head, results, len(lists) > 1)
     if len(lists) == 1 or results.splits == 1:
         tl.store(out + row.to(tl.int64) * out_stride + head[:, None] * WIDTH + channel, total * factor[:, None], real)
     else:

@@ -76,7 +76,7 @@ def _own_statistics(results, row, head):
 
 
 @triton.jit
-def finish_row(top, weight, sink, row, head, results, MAY_SPLIT: tl.constexpr):
+def finish_row(top, weight, peak, sink, row, head, results, MAY_SPLIT: tl.constexpr):
     """Stores a row's statistics, and returns what normalises its weighted sum. A split leaves the sink to the merge."""
     if MAY_SPLIT and results.splits > 1:
         weight = tl.where(weight == 0, 1.0, weight)  # the maximum is then -inf already
@@ -90,7 +90,7 @@ def finish_row(top, weight, sink, row, head, results, MAY_SPLIT: tl.constexpr):
         if not MAY_SPLIT:
             tl.store(
                 _floats(results.max_logits) + row.to(tl.int64) * results.max_stride + head,
-                top * LN_2,
+                peak * LN_2,
                 head < results.max_heads,
             )
     return factor
