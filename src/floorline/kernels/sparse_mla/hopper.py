@@ -1,20 +1,27 @@
-"""Persistent, warp-specialised kernels."""
+"""Persistent, warp-specialised kernels. A program takes 64 heads of one row after another, 64 keys a step.
+
+A step is 2,048 cycles of tensor-core work: 1,024 for the scores, and 512 for each side of the result. It moves about as
+many cycles' worth through shared memory. The queries and two steps of keys fill that, so there is no third stage, and
+the softmax is hidden instead by holding the follower's product back until the next scores are formed. `exchange.py`
+says who waits for whom.
+
+Keep each kernel under 4,096 instructions. Past its first 64 KiB, code that runs for the first time after an L2 flush
+took about 10 cycles an instruction.
+"""
 
 from typing import Any
 
 from floorline.kernels.runtime.gluon import (
-    barrier,
     blocks,
     fence_async_shared,
     gl,
     jit,
-    mbarrier,
     release_next_kernel,
     wait_for_previous_kernel,
 )
-from floorline.kernels.sparse_mla.trace import dump, wall
 from floorline.kernels.runtime.launch import Launch
-from floorline.kernels.sparse_mla.feeds import UNIT, _along, gather, unpack
+from floorline.kernels.sparse_mla.exchange import SWIZZLED, TILE, along, new_shared
+from floorline.kernels.sparse_mla.feeds import ARRIVALS, gather, gather_codes, new_packets, prefetch_lists
 from floorline.kernels.sparse_mla.lists import (
     CACHE_VARYING,
     LIST_VARYING,
@@ -25,7 +32,7 @@ from floorline.kernels.sparse_mla.lists import (
     varying,
 )
 from floorline.kernels.sparse_mla.plan import Plan, Problem, head_tiles, row_programs
-from floorline.kernels.sparse_mla.products import TILE, Shared, fetch_queries, follow, lead
+from floorline.kernels.sparse_mla.products import BOXES, fetch_queries, follow_in_place, follow_through_boxes, lead
 from floorline.kernels.sparse_mla.results import (
     HALF,
     RESULT_VARYING,
@@ -36,69 +43,35 @@ from floorline.kernels.sparse_mla.results import (
     result_arguments,
     scale_argument,
 )
+from floorline.kernels.sparse_mla.unpack import UNIT, unpack
 
 
-@jit
-def _barriers(COUNT: gl.constexpr):
-    return gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-
-
-@jit
-def _shared_memory(q, rows, LEFT_ARRIVALS: gl.constexpr, RIGHT_ARRIVALS: gl.constexpr):
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    queries = gl.allocate_shared_memory(gl.bfloat16, [2, TILE, HALF], SWIZZLED)
-    keys = gl.allocate_shared_memory(gl.bfloat16, [4, TILE, HALF], SWIZZLED)
-    passed = gl.allocate_shared_memory(gl.bfloat16, [TILE, TILE], SWIZZLED)
-    biases = gl.allocate_shared_memory(gl.float32, [4, TILE], PLAIN)
-    factors = gl.allocate_shared_memory(gl.float32, [4, TILE], PLAIN)
-    remaining = gl.allocate_shared_memory(gl.int32, [4, 1], PLAIN)
-    full, free, ready, q_full, staged = _barriers(4), _barriers(4), _barriers(2), _barriers(1).index(0), _barriers(2)
-    mbarrier.init(q_full, count=1)
-    for i in gl.static_range(4):
-        mbarrier.init(full.index(i), count=RIGHT_ARRIVALS if i % 2 else LEFT_ARRIVALS)
-        mbarrier.init(free.index(i), count=1)
-    for i in gl.static_range(2):
-        mbarrier.init(ready.index(i), count=1)
-        mbarrier.init(staged.index(i), count=1)
-    fence_async_shared()
-    fetch_queries(q, queries, q_full, gl.program_id(0), rows)
-    return Shared(queries, keys, passed, biases, factors, full, free, ready, q_full, staged, remaining)
-
-
-@jit(do_not_specialize=[*LIST_VARYING, *RESULT_VARYING])
+@jit(do_not_specialize=["kv_stride", *LIST_VARYING, *RESULT_VARYING])
 def mla_gather_kernel(
-    q, out, q_base, q_stride, q_head_stride, kv, kv_stride, indices, stride, width, tokens, length, lengths,
+    q, out, q_base, q_stride, q_head_stride, out_boxes, kv, kv_stride, indices, stride, width, tokens, length, lengths,
     scale, rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads,
-    max_logits, max_stride, max_heads, workspace, DELAY: gl.constexpr, TWEAK: gl.constexpr,
+    max_logits, max_stride, max_heads, workspace,
 ):  # fmt: skip
-    wall(0, TWEAK)
-    shared, lists = _shared_memory(q, rows, 129, 128), (Entries(indices, stride, width, tokens, length, lengths),)
+    """`kv_stride` is in units of 16 bytes."""
+    lists = (Entries(indices, stride, width, tokens, length, lengths),)
     results = Results(
-        rows,
-        heads,
-        programs,
-        splits,
-        sink,
-        sink_heads,
-        lse,
-        lse_stride,
-        lse_heads,
-        max_logits,
-        max_stride,
-        max_heads,
+        rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads, max_logits, max_stride, max_heads,
         workspace,
-    )
+    )  # fmt: skip
+    prefetch_lists(lists, gl.program_id(0), rows)
+    shared = new_shared(ARRIVALS + 1, ARRIVALS)
+    boxes = gl.allocate_shared_memory(gl.bfloat16, [BOXES, TILE, TILE], SWIZZLED)
+    fence_async_shared()
+    fetch_queries(q, shared, gl.program_id(0), rows)
     gl.warp_specialize(
         [
-            (lead, (q, shared, results, scale, gl.constexpr(1.0), gl.constexpr(False), DELAY, gl.constexpr(0), TWEAK)),
-            (follow, (out, shared, results, gl.constexpr(False), TWEAK)),
-            (gather, (kv, kv_stride * 8, (q_base, q_stride, q_head_stride), shared, lists, results, TWEAK)),
+            (lead, (q, shared, results, scale, gl.constexpr(1.0), gl.constexpr(False))),
+            (follow_through_boxes, (out, out_boxes, boxes, shared, results)),
+            (gather, (kv, kv_stride.to(gl.int64) * 8, (q_base, q_stride, q_head_stride), shared, lists, results)),
         ],
         [4, 4],
-        [184, 80],
+        [184, 80],  # registers, which leave the leader 240
     )
-    dump(q_base, TWEAK)
 
 
 @jit(do_not_specialize=[*varying(LIST_VARYING + CACHE_VARYING), *RESULT_VARYING])
@@ -108,15 +81,8 @@ def mla_unpack_kernel(
     cache8, page_size8, page_stride8, code_stride8, scale_start8, scale_stride8,
     cache4, page_size4, page_stride4, code_stride4, scale_start4, scale_stride4,
     scale, rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads,
-    max_logits, max_stride, max_heads, workspace, DELAY: gl.constexpr, TWEAK: gl.constexpr, FENCE: gl.constexpr,
+    max_logits, max_stride, max_heads, workspace,
 ):  # fmt: skip
-    release_next_kernel()
-    wall(0, TWEAK)
-    shared = _shared_memory(q, rows, 1, 1)
-    staging = (
-        gl.allocate_shared_memory(gl.int32, [TILE, 64], gl.SwizzledSharedLayout(4, 1, 8, [1, 0])),
-        gl.allocate_shared_memory(gl.int32, [TILE, 8], gl.SwizzledSharedLayout(4, 4, 2, [1, 0])),
-    )
     lists = (
         Entries(indices8, stride8, width8, tokens8, length8, lengths8),
         Entries(indices4, stride4, width4, tokens4, length4, lengths4),
@@ -126,109 +92,52 @@ def mla_unpack_kernel(
         Cache(cache4, page_size4, page_stride4, code_stride4, scale_start4, scale_stride4),
     )
     results = Results(
-        rows,
-        heads,
-        programs,
-        splits,
-        sink,
-        sink_heads,
-        lse,
-        lse_stride,
-        lse_heads,
-        max_logits,
-        max_stride,
-        max_heads,
+        rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads, max_logits, max_stride, max_heads,
         workspace,
-    )
+    )  # fmt: skip
+    prefetch_lists(lists, gl.program_id(0), rows)
+    release_next_kernel()
+    shared, packets = new_shared(1, 1), new_packets()
+    fence_async_shared()
+    fetch_queries(q, shared, gl.program_id(0), rows)
     gl.warp_specialize(
         [
-            (lead, (q, shared, results, scale, UNIT, gl.constexpr(True), DELAY, FENCE, TWEAK)),
-            (follow, (out, shared, results, gl.constexpr(True), TWEAK)),
-            (unpack, (caches, (q_base, q_stride, q_head_stride), staging, shared, lists, results, FENCE, TWEAK)),
+            (lead, (q, shared, results, scale, UNIT, gl.constexpr(True))),
+            (follow_in_place, (out, shared, results)),
+            (unpack, (packets, shared, results)),
+            (gather_codes, (caches, (q_base, q_stride, q_head_stride), packets, shared, lists, results)),
         ],
-        [4, 4],
-        [168, 120],
+        [4, 4, 4],
+        [168, 80, 48],  # registers, which leave the leader 216
     )
-    dump(q_base, TWEAK)
 
 
 @jit(do_not_specialize=RESULT_VARYING)
 def mla_overlapped_merge_kernel(
-    out,
-    out_stride,
-    rows,
-    heads,
-    programs,
-    splits,
-    sink,
-    sink_heads,
-    lse,
-    lse_stride,
-    lse_heads,
-    max_logits,
-    max_stride,
-    max_heads,
-    workspace,
-    SPLITS: gl.constexpr,
-    LINES: gl.constexpr,
-):
+    out, out_stride, rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads,
+    max_logits, max_stride, max_heads, workspace, SPLITS: gl.constexpr, LINES: gl.constexpr,
+):  # fmt: skip
     """Waits on the idle SMs while the splits run. A thread holds all the splits of its channels."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 1, 32], [1, 4, 1], [2, 1, 0])
-    split, line = _along(SPLITS, 0, LAYOUT), gl.program_id(1) * LINES + _along(LINES, 1, LAYOUT)
-    wait_for_previous_kernel()
+    split, line = along(SPLITS, 0, LAYOUT), gl.program_id(1) * LINES + along(LINES, 1, LAYOUT)
     results = Results(
-        rows,
-        heads,
-        programs,
-        splits,
-        sink,
-        sink_heads,
-        lse,
-        lse_stride,
-        lse_heads,
-        max_logits,
-        max_stride,
-        max_heads,
+        rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads, max_logits, max_stride, max_heads,
         workspace,
-    )
-    merge_splits(out, out_stride, results, split, line, _along(HALF, 2, LAYOUT))
+    )  # fmt: skip
+    wait_for_previous_kernel()
+    merge_splits(out, out_stride, results, split, line, along(HALF, 2, LAYOUT))
 
 
 def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
-    tiles, target = head_tiles(problem, plan), t.output if plan.splits == 1 else partials(problem, plan, t)
-    grid = (row_programs(problem, plan), tiles, plan.splits)
-    common = (*(blocks(each, 1, TILE.value, HALF.value) for each in (t.q, target)), t.q, *t.q.strides[:2])
+    grid, options = (row_programs(problem, plan), head_tiles(problem, plan), plan.splits), {"num_warps": 4}
+    target = t.output if plan.splits == 1 else partials(problem, plan, t)
+    ends = (*(blocks(each, 1, TILE.value, HALF.value) for each in (t.q, target)), t.q, *t.q.strides[:2])
     results = (scale_argument(t), *result_arguments(problem, plan, t))
     if problem.packed:
-        return Launch(
-            mla_unpack_kernel,
-            grid,
-            (*common, *decode_arguments(t, 16), *results, plan.delay, plan.tweak, plan.fence),
-            {"num_warps": 4},
-        )
-    entries = list_arguments(t.indices, t.length, t.kv.shape[0])
-    if plan.ring:
-        from floorline.kernels.sparse_mla.ring import mla_ring_kernel
-
-        return Launch(
-            mla_ring_kernel,
-            grid,
-            (
-                common[1],
-                t.q,
-                t.q.strides[0] // 8,
-                t.q.strides[1] // 8,
-                t.kv,
-                t.kv.strides[0] // 8,
-                *entries,
-                *results,
-                plan.delay, plan.tweak, plan.ring,
-            ),
-            {"num_warps": 4},
-        )
-    return Launch(
-        mla_gather_kernel, grid, (*common, t.kv, t.kv.strides[0] // 8, *entries, *results, plan.delay, plan.tweak), {"num_warps": 4}
-    )
+        return Launch(mla_unpack_kernel, grid, (*ends, *decode_arguments(t, 16), *results), options)
+    tokens = (t.kv, t.kv.strides[0] // 8, *list_arguments(t.indices, t.length, t.kv.shape[0]))
+    boxes = blocks(target, 1, TILE.value, TILE.value)
+    return Launch(mla_gather_kernel, grid, (*ends, boxes, *tokens, *results), options)
 
 
 def merge(problem: Problem, plan: Plan, t: Any) -> Launch:

@@ -30,7 +30,7 @@ def sparse_mla_prefill(
     out: Tensor | tuple[Tensor | None, ...] | None = None,
     workspace: Tensor | None = None,
 ) -> Any:
-    """Attention of each row over the tokens that it lists. Returns `out`, or what was asked of `(out, lse, max_logits)`.
+    """Attention of each row over the tokens that it lists. Returns `out`, or a part of `(out, lse, max_logits)`.
 
     Args:
         q: [M, H, 512] bf16. `out` has its shape and dtype.

@@ -18,10 +18,10 @@ TILE = 64  # heads, and keys in a step, of the hopper kernels
 STATISTICS = 3  # floats beside a split's result: its log-sum-exp, and a scale for each half of the channels
 
 # Measured on an H100.
-STEP_US = 1.3
-ROW_US = 1.0
+STEP_US = 1.5
+ROW_US = 2.0
 MERGE_US = 2.0
-PARTIAL_US = 0.03  # to write one tile's result and read it again
+PARTIAL_US = 0.02  # to write one tile's result and read it again
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,6 @@ class Plan:
     keys: int  # in a step
     splits: int
     programs: int = 0  # hopper: that stay resident and share the rows
-    delay: int = 2
-    tweak: int = 3
-    lanes: int = 4
-    fence: int = 0
-    ring: int = 0
 
 
 def head_tiles(problem: Problem, plan: Plan) -> int:

@@ -28,14 +28,14 @@ from floorline.kernels.sparse_mla.plan import Plan, Problem, head_tiles
 from floorline.kernels.sparse_mla.results import (
     HALF,
     RESULT_VARYING,
-    Results,
     WIDTH,
+    Results,
     finish_row,
     merge_launch,
     merge_splits,
-    partial,
     result_arguments,
     scale_argument,
+    shrink,
     sink_of,
 )
 
@@ -89,7 +89,7 @@ def _attend(source, out, out_stride, stores, lists, scale, results, HEADS, KEYS,
     else:
         own = (row.to(tl.int64) * results.splits + tl.program_id(2)) * heads + head[:, None]
         target = workspace.to(tl.pointer_type(tl.float16)) + own * WIDTH + channel
-        tl.store(target, partial(total, factor, row, head, results, 0), real)
+        tl.store(target, total * shrink(total, factor, row, head, results, 0)[:, None], real)
 
 
 @triton.jit(do_not_specialize=[*LIST_VARYING, *RESULT_VARYING])
@@ -99,11 +99,12 @@ def mla_prefill_kernel(
     max_logits, max_stride, max_heads, workspace,
     HEADS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    _attend(
-        (q, q_stride, q_head_stride), out, out_stride, (kv, kv_stride), (Entries(indices, stride, width, tokens, length, lengths),),
-        scale, Results(rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads,
-    max_logits, max_stride, max_heads, workspace), HEADS, KEYS, 1,
+    results = Results(
+        rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads, max_logits, max_stride, max_heads,
+        workspace,
     )  # fmt: skip
+    lists = (Entries(indices, stride, width, tokens, length, lengths),)
+    _attend((q, q_stride, q_head_stride), out, out_stride, (kv, kv_stride), lists, scale, results, HEADS, KEYS, 1)
 
 
 @triton.jit(do_not_specialize=[*varying(LIST_VARYING + CACHE_VARYING), *RESULT_VARYING])
@@ -125,60 +126,23 @@ def mla_decode_kernel(
         Cache(cache4, page_size4, page_stride4, code_stride4, scale_start4, scale_stride4),
     )
     results = Results(
-        rows,
-        heads,
-        programs,
-        splits,
-        sink,
-        sink_heads,
-        lse,
-        lse_stride,
-        lse_heads,
-        max_logits,
-        max_stride,
-        max_heads,
+        rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads, max_logits, max_stride, max_heads,
         workspace,
-    )
+    )  # fmt: skip
     _attend((q, q_stride, q_head_stride), out, out_stride, caches, lists, scale, results, HEADS, KEYS, ALIGN)
 
 
 @triton.jit(do_not_specialize=RESULT_VARYING)
 def mla_merge_kernel(
-    out,
-    out_stride,
-    rows,
-    heads,
-    programs,
-    splits,
-    sink,
-    sink_heads,
-    lse,
-    lse_stride,
-    lse_heads,
-    max_logits,
-    max_stride,
-    max_heads,
-    workspace,
-    SPLITS: tl.constexpr,
-    LINES: tl.constexpr,
-):
+    out, out_stride, rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads,
+    max_logits, max_stride, max_heads, workspace, SPLITS: tl.constexpr, LINES: tl.constexpr,
+):  # fmt: skip
+    results = Results(
+        rows, heads, programs, splits, sink, sink_heads, lse, lse_stride, lse_heads, max_logits, max_stride, max_heads,
+        workspace,
+    )  # fmt: skip
     split, channel = tl.arange(0, SPLITS)[:, None, None], tl.arange(0, HALF)[None, None, :]
     line = tl.program_id(1) * LINES + tl.arange(0, LINES)[None, :, None]
-    results = Results(
-        rows,
-        heads,
-        programs,
-        splits,
-        sink,
-        sink_heads,
-        lse,
-        lse_stride,
-        lse_heads,
-        max_logits,
-        max_stride,
-        max_heads,
-        workspace,
-    )
     merge_splits(out, out_stride, results, split, line, channel)
 
 

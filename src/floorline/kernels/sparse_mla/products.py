@@ -1,15 +1,11 @@
-"""The two warpgroups that multiply. Each owns half of the 512 channels of the result, 128 registers a thread.
+"""The two warpgroups that multiply. Each owns one side of the result, 128 registers a thread.
 
 The leader also forms the scores and the softmax, and passes the weights to the follower through shared memory.
 """
 
-import math
-from typing import Any, NamedTuple
-
 import triton.language as tl
 
-from floorline.kernels.parts.weights import as_operand, empty_sums, rescaled, weigh
-from floorline.kernels.sparse_mla.trace import stamp
+from floorline.kernels.parts.weights import as_operand, empty_sums, product_layout, rescaled, weigh
 from floorline.kernels.runtime.gluon import (
     barrier,
     fence_async_shared,
@@ -22,49 +18,27 @@ from floorline.kernels.runtime.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from floorline.kernels.sparse_mla import plan
-from floorline.kernels.sparse_mla.results import HALF, finish_row, partial, sink_of
+from floorline.kernels.sparse_mla.exchange import GO, STAGED, TILE, WEIGHED, arrive, description, hear, of, tell, wait
+from floorline.kernels.sparse_mla.results import HALF, finish_row, shrink, sink_of
 
-TILE = gl.constexpr(plan.TILE)
-SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, plan.TILE, 16]))
-TOTAL = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF.value, 16]))
-WEIGHTS = gl.constexpr(gl.DotOperandLayout(0, TOTAL.value, 2))
-SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-BY_HEAD = gl.constexpr(gl.SliceLayout(1, TOTAL.value))
-
-
-class Shared(NamedTuple):
-    queries: Any
-    keys: Any
-    passed: Any
-    biases: Any
-    factors: Any
-    full: Any
-    free: Any
-    ready: Any
-    q_full: Any
-    staged: Any
-    remaining: Any
+SCORES = gl.constexpr(product_layout(TILE.value))
+# Columns of decode's wgmma. ptxas refuses 256 in a kernel of four warpgroups, which starts with 128 registers a thread.
+NARROW = gl.constexpr(128)
+BY_HEAD = gl.constexpr(gl.SliceLayout(1, product_layout(NARROW.value)))
+BOXES = gl.constexpr(3)  # of 64 channels, that prefill has room for beside the keys
 
 
 @jit
-def arrive(at, pred=True):
-    """Once, for the whole warpgroup."""
-    barrier()
-    mbarrier.arrive(at, pred=pred)
+def _as_block(tile):
+    return tile.reshape([1, TILE, tile.shape[1]])
 
 
 @jit
-def _as_block(half):
-    return half.reshape([1, TILE, HALF])
-
-
-@jit
-def fetch_queries(q, queries, arrived, row, rows):
-    mbarrier.expect(arrived, 2 * q.block_type.nbytes, pred=row < rows)
-    for half in gl.static_range(2):
-        corner = [row, gl.program_id(1) * TILE, half * HALF]
-        tma_load(q, corner, arrived, _as_block(queries.index(half)), pred=row < rows)
+def fetch_queries(q, shared, row, rows):
+    mbarrier.expect(shared.q_full, 2 * q.block_type.nbytes, pred=row < rows)
+    for side in gl.static_range(2):
+        corner = [row, gl.program_id(1) * TILE, side * HALF]
+        tma_load(q, corner, shared.q_full, _as_block(shared.queries.index(side)), pred=row < rows)
 
 
 @jit
@@ -75,168 +49,166 @@ def _heads():
 
 
 @jit
-def _steps(remaining, turn):
-    return remaining.index(turn & 3).load(SCALAR).item()
+def _by_head(values):
+    return gl.convert_layout(values, BY_HEAD, assert_trivial=True)
 
 
 @jit
-def _half_of_scores(scores, shared, turn, SIDE: gl.constexpr, FENCE: gl.constexpr, TWEAK: gl.constexpr):
-    queries, keys, full = shared.queries, shared.keys, shared.full
-    slot = (turn & 1) * 2 + SIDE
-    stamp(turn, 2 * SIDE, TWEAK)
-    mbarrier.wait(full.index(slot), (turn >> 1) & 1)
-    stamp(turn, 2 * SIDE + 1, TWEAK)
-    if FENCE == 1:
-        fence_async_shared()
-    return warpgroup_mma(
-        queries.index(SIDE + (turn >> 31)), keys.index(slot).permute((1, 0)), scores, use_acc=SIDE == 1, is_async=True
-    )
+def _times(total, factor):
+    return total * gl.convert_layout(factor, gl.SliceLayout(1, total.type.layout), assert_trivial=True)[:, None]
 
 
 @jit
-def _softmax(scores, bias, scale, state):
-    """`state` is the shift, which lags the maximum, the sums below it, and the maximum."""
+def _add_scores(scores, shared, turn, SIDE: gl.constexpr):
+    # `turn >> 31` is 0. Without it the queries' 32 descriptors are kept in registers, and spill.
+    queries, keys = shared.queries.index(SIDE + (turn >> 31)), of(shared.keys, turn, SIDE)
+    wait(shared.full, turn, SIDE)
+    return warpgroup_mma(queries, keys.permute((1, 0)), scores, use_acc=SIDE == 1, is_async=True)
+
+
+@jit
+def _stage(total, factor, shared, turn, row, results, MAY_SPLIT: gl.constexpr, SIDE: gl.constexpr):
+    """Puts a side of the result where its last keys were."""
+    if MAY_SPLIT and results.splits > 1:
+        factor = shrink(total, factor, row, _heads(), results, SIDE)
+    total = _times(total, factor)
+    barrier()
+    if MAY_SPLIT and results.splits > 1:
+        of(shared.keys, turn, SIDE).store(total.to(gl.float16).to(gl.bfloat16, bitcast=True))
+        # Or the compiler joins the branches before their stores, which takes 70 more instructions.
+        gl.inline_asm_elementwise("// $0", "=r", [], gl.int32, is_pure=False, pack=1)
+    else:
+        of(shared.keys, turn, SIDE).store(total.to(gl.bfloat16))
+    fence_async_shared()
+
+
+@jit
+def _weigh_step(pending, state, q, shared, turn, row, results, scale):
+    """The softmax of a step whose scores are under way. `state` is the shift, the sums below it, and the maximum."""
+    bias, last = shared.biases.index(turn & 3).load(gl.SliceLayout(0, SCORES)), description(shared, turn)[0]
+    scores = warpgroup_mma_wait(0, deps=[pending])
+    if last:
+        barrier()
+        fetch_queries(q, shared, row + results.programs, results.rows)
     scores = scores * scale + bias[None, :]
     weights, top, sums, decay = weigh(scores, state[0], state[1], 1.0)
-    return weights, (top, sums, gl.maximum(state[2], gl.max(scores, 1))), gl.convert_layout(decay, BY_HEAD, True)
+    return weights, decay, (top, sums, gl.maximum(state[2], gl.max(scores, 1))), last
 
 
 @jit
-def _fresh():
-    _, top, sums = empty_sums(HALF, TILE)
-    return top, sums, top
+def _add_values(total, weights, decay, shared, turn):
+    wait(shared.free, turn - 1, 1)  # there is room for one step's weights
+    shared.weights.store(weights)
+    shared.factors.index(0).store(decay)
+    tell(WEIGHED)
+    return warpgroup_mma(weights, of(shared.keys, turn, 0), total, is_async=True)
 
 
 @jit
-def _finish(state, sink, row, results, MAY_SPLIT: gl.constexpr):
-    top, peak = gl.convert_layout(state[0], BY_HEAD, True), gl.convert_layout(state[2], BY_HEAD, True)
-    weight = gl.convert_layout(gl.sum(state[1], 1), BY_HEAD, True)
-    return finish_row(top, weight, peak, sink, row, _heads(), results, MAY_SPLIT)
+def lead(q, shared, results, scale, UNIT: gl.constexpr, MAY_SPLIT: gl.constexpr):
+    """The keys in shared memory are 1 / UNIT of their values.
 
-
-@jit
-def _pass_on(shared, turn, weights, decay):
-    """There is room for one step's weights. The follower frees its keys when it has done with the last ones."""
-    mbarrier.wait(shared.free.index((turn & 1 ^ 1) * 2 + 1), ((turn - 1) >> 1) & 1)
-    shared.passed.store(weights)
-    shared.factors.index(turn & 1).store(decay)
-    fence_async_shared()
-
-
-@jit
-def _stage_result(total, factor, half, row, results, MAY_SPLIT: gl.constexpr, SIDE: gl.constexpr):
-    """Over the keys that this warpgroup has just finished with."""
-    if not MAY_SPLIT or results.splits == 1:
-        rounded = (total * factor[:, None]).to(gl.bfloat16)
-    else:
-        rounded = partial(total, factor, row, _heads(), results, SIDE).to(gl.bfloat16, bitcast=True)
-    barrier()
-    half.store(rounded)
-    fence_async_shared()
-    barrier()
-
-
-@jit
-def lead(
-    q, shared, results, scale, UNIT: gl.constexpr, MAY_SPLIT: gl.constexpr, DELAY: gl.constexpr, FENCE: gl.constexpr, TWEAK: gl.constexpr
-):
-    """The keys in shared memory are 1 / UNIT of their values."""
-    queries, keys, passed, biases, factors, full, free, ready, q_full, staged, remaining = shared
-    rows, stride = results.rows, results.programs
-    own_sink = sink_of(results, _heads())
-    scale, unset = scale * UNIT, gl.zeros([TILE, TILE], gl.float32, SCORES)
-    turn, phase = 0, 0
-    for row in tl.range(gl.program_id(0), rows, stride, disable_licm=True):
-        mbarrier.wait(q_full, phase)
-        pending = _half_of_scores(_half_of_scores(unset, shared, turn, 0, FENCE, TWEAK), shared, turn, 1, FENCE, TWEAK)
-        bias, steps = biases.index(turn & 3).load(gl.SliceLayout(0, SCORES)), _steps(remaining, turn)
-        stamp(turn, 4, TWEAK)
-        scores = warpgroup_mma_wait(0, deps=[pending])
-        stamp(turn, 5, TWEAK)
-        if steps == 1:
-            barrier()
-            fetch_queries(q, queries, q_full, row + stride, rows)
-        exact, state, decay = _softmax(scores, bias, scale, _fresh())
-        weights, total = as_operand(exact, gl.bfloat16, HALF), gl.zeros([TILE, HALF], gl.float32, TOTAL)
-        for step in range(1, steps):
-            stage = turn & 1
-            summing = warpgroup_mma(weights, keys.index(2 * stage), total, is_async=True)
-            stamp(turn, 7, TWEAK)
-            if not TWEAK & 8:
-                _pass_on(shared, turn, weights, decay)
-            stamp(turn, 8, TWEAK)
-            if DELAY == 0:
-                arrive(ready.index(stage))
+    A product and the next scores share a pass of the loop, because ptxas serialises all wgmma if a partial wait is for
+    one from the pass before.
+    """
+    COLUMNS: gl.constexpr = NARROW if MAY_SPLIT else HALF
+    shared.factors.index(2).store(sink_of(results, _heads()))
+    scale, turn, phase = scale * UNIT, 0, 0
+    unset = gl.zeros([TILE, TILE], gl.float32, SCORES)
+    for row in tl.range(gl.program_id(0), results.rows, results.programs, disable_licm=True):
+        _, lowest, zeros = empty_sums(HALF, TILE)
+        mbarrier.wait(shared.q_full, phase)
+        pending = _add_scores(_add_scores(unset, shared, turn, 0), shared, turn, 1)
+        exact, decay, state, last = _weigh_step(pending, (lowest, zeros, lowest), q, shared, turn, row, results, scale)
+        weights, decay = as_operand(exact, gl.bfloat16, COLUMNS), gl.full_like(decay, 1.0)
+        total = gl.zeros([TILE, HALF], gl.float32, product_layout(COLUMNS))
+        while not last:
+            summing = _add_values(total, weights, decay, shared, turn)
             turn += 1
-            pending = _half_of_scores(unset, shared, turn, 0, FENCE, TWEAK)
-            if TWEAK & 8:
-                _pass_on(shared, turn - 1, weights, decay)
-            if DELAY == 1:
-                arrive(ready.index(stage))
+            pending = _add_scores(unset, shared, turn, 0)
             total, _kept = warpgroup_mma_wait(1, deps=[summing, weights])
-            arrive(free.index(2 * stage))
-            pending = _half_of_scores(pending, shared, turn, 1, FENCE, TWEAK)
-            if DELAY == 2:
-                arrive(ready.index(stage))
-            bias = biases.index(turn & 3).load(gl.SliceLayout(0, SCORES))
-            stamp(turn, 4, TWEAK)
-            scores = warpgroup_mma_wait(0, deps=[pending])
-            stamp(turn, 5, TWEAK)
-            if step + 1 == steps:
-                barrier()
-                fetch_queries(q, queries, q_full, row + stride, rows)
-            exact, state, decay = _softmax(scores, bias, scale, state)
-            weights, total = as_operand(exact, gl.bfloat16, HALF), rescaled(total, decay)
+            arrive(of(shared.free, turn - 1, 0))
+            pending = _add_scores(pending, shared, turn, 1)
+            tell(GO)
+            exact, decay, state, last = _weigh_step(pending, state, q, shared, turn, row, results, scale)
+            weights, total = as_operand(exact, gl.bfloat16, COLUMNS), rescaled(total, decay)
 
-        stage = turn & 1
-        summing = warpgroup_mma(weights, keys.index(2 * stage), total, is_async=True)
-        stamp(turn, 7, TWEAK)
-        _pass_on(shared, turn, weights, decay)
-        stamp(turn, 8, TWEAK)
-        arrive(ready.index(stage))
-        factor = _finish(state, own_sink, row, results, MAY_SPLIT) * UNIT
-        factors.index(2 + stage).store(factor)
-        arrive(staged.index(0))
+        summing = _add_values(total, weights, decay, shared, turn)
+        top, weight, peak = _by_head(state[0]), _by_head(gl.sum(state[1], 1)), _by_head(state[2])
+        sink = shared.factors.index(2).load(BY_HEAD)
+        factor = finish_row(top, weight, peak, sink, row, _heads(), results, MAY_SPLIT) * UNIT
+        shared.factors.index(1).store(factor)
+        tell(GO)
         total, _kept = warpgroup_mma_wait(0, deps=[summing, weights])
-        stamp(turn, 9, TWEAK)
-        _stage_result(total, factor, keys.index(2 * stage), row, results, MAY_SPLIT, 0)
-        arrive(staged.index(1))
-        stamp(turn, 10, TWEAK)
+        _stage(total, factor, shared, turn, row, results, MAY_SPLIT, 0)
+        tell(STAGED)
         turn, phase = turn + 1, phase ^ 1
 
 
 @jit
-def follow(out, shared, results, MAY_SPLIT: gl.constexpr, TWEAK: gl.constexpr):
-    _, keys, passed, _, factors, _, free, ready, _, staged, remaining = shared
-    rows, stride = results.rows, results.programs
-    turn, phase = 0, 0
-    for row in tl.range(gl.program_id(0), rows, stride, disable_licm=True):
-        total = gl.zeros([TILE, HALF], gl.float32, TOTAL)
-        mbarrier.wait(ready.index(turn & 1), (turn >> 1) & 1)
-        steps = _steps(remaining, turn)
-        for step in range(steps):
-            stage = turn & 1
-            mbarrier.wait(ready.index(stage), (turn >> 1) & 1)
-            stamp(turn, 12, TWEAK)
-            total = rescaled(total, factors.index(stage).load(BY_HEAD))
-            summing = warpgroup_mma(passed, keys.index(2 * stage + 1), total, is_async=True)
-            total = warpgroup_mma_wait(0, deps=[summing])
-            stamp(turn, 13, TWEAK)
-            arrive(free.index(2 * stage + 1), pred=step + 1 < steps)
-            turn += 1
+def _follow_row(shared, turn, COLUMNS: gl.constexpr):
+    """The right side's sum, what normalises it, and the row's last turn, whose keys are not yet free."""
+    total, last = gl.zeros([TILE, HALF], gl.float32, product_layout(COLUMNS)), False
+    while not last:
+        hear(WEIGHED)
+        total, last = rescaled(total, shared.factors.index(0).load(BY_HEAD)), description(shared, turn)[0]
+        fence_async_shared()
+        hear(GO)
+        summing = warpgroup_mma(shared.weights, of(shared.keys, turn, 1), total, is_async=True)
+        total = warpgroup_mma_wait(0, deps=[summing])
+        arrive(of(shared.free, turn, 1), pred=not last)
+        turn += 1
+    return total, shared.factors.index(1).load(BY_HEAD), turn - 1
 
-        last = (turn - 1) & 1
-        mbarrier.wait(staged.index(0), phase)
-        _stage_result(
-            total, factors.index(2 + last).load(BY_HEAD), keys.index(2 * last + 1), row, results, MAY_SPLIT, 1
-        )
-        mbarrier.wait(staged.index(1), phase)
-        stamp(turn - 1, 14, TWEAK)
-        place = row * results.splits + gl.program_id(2)
-        for half in gl.static_range(2):
-            tma_store(out, [place, gl.program_id(1) * TILE, half * HALF], _as_block(keys.index(2 * last + half)))
-        for half in gl.static_range(2):
-            tma_store_wait(1 - half)
-            stamp(turn - 1, 15 + half, TWEAK)
-            arrive(free.index(2 * last + half))
-        phase ^= 1
+
+@jit
+def follow_in_place(out, shared, results):
+    """Both sides of a result leave from where the row's last keys were."""
+    turn = 0
+    for row in tl.range(gl.program_id(0), results.rows, results.programs, disable_licm=True):
+        total, factor, turn = _follow_row(shared, turn, NARROW)
+        _stage(total, factor, shared, turn, row, results, True, 1)
+        hear(STAGED)
+        for side in gl.static_range(2):
+            corner = [row * results.splits + gl.program_id(2), gl.program_id(1) * TILE, side * HALF]
+            tma_store(out, corner, _as_block(of(shared.keys, turn, side)))
+        for side in gl.static_range(2):
+            tma_store_wait(1 - side)
+            arrive(of(shared.free, turn, side))
+        turn += 1
+
+
+@jit
+def _halves(values):
+    return values.reshape(TILE, 2, values.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@jit
+def follow_through_boxes(out, out_boxes, boxes, shared, results):
+    """The right side of a result leaves through boxes of its own. A result takes 3,000 cycles to leave an SM, and the
+    next row's keys then wait only for the left side."""
+    turn = 0
+    for row in tl.range(gl.program_id(0), results.rows, results.programs, disable_licm=True):
+        total, factor, turn = _follow_row(shared, turn, HALF)
+        head = gl.program_id(1) * TILE
+        hear(STAGED)
+        tma_store_wait(0)
+        tma_store(out, [row, head, 0], _as_block(of(shared.keys, turn, 0)))
+        arrive(of(shared.free, turn, 1))
+        halves = _halves(_times(total, factor).to(gl.bfloat16))
+        pieces = _halves(halves[0]) + _halves(halves[1])
+        for i in gl.static_range(BOXES):
+            boxes.index(i).store(pieces[i])
+        fence_async_shared()
+        tma_store_wait(0)
+        arrive(of(shared.free, turn, 0))
+        for i in gl.static_range(4):
+            if i == BOXES:
+                tma_store_wait(BOXES - 1)
+                barrier()
+                boxes.index(0).store(pieces[i])
+                fence_async_shared()
+                barrier()
+            tma_store(out_boxes, [row, head, HALF + i * TILE], _as_block(boxes.index(i % BOXES)))
+        turn += 1
+    tma_store_wait(0)

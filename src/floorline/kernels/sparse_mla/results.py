@@ -58,10 +58,15 @@ def sink_of(results, head):
 
 @triton.jit
 def conclude(top, weight, sink):
-    """From a maximum in base 2 and the sum below it: the natural log-sum-exp, and what normalises the weighted sum."""
-    empty = weight == 0
-    top, weight = tl.where(empty, math.inf, top), tl.where(empty, 1.0, weight)
-    return (top + tl.log2(weight)) * LN_2, tl.where(empty, 0.0, 1 / (weight + tl.exp2(sink * LOG2_E - top)))
+    """From a shift and the sum below it: the log-sum-exp in base 2, and what normalises the weighted sum."""
+    empty = weight == 0  # the shift is then -inf
+    weight = tl.where(empty, 1.0, weight)
+    return top + tl.log2(weight), tl.where(empty, 0.0, 1 / (weight + tl.exp2(sink * LOG2_E - top)))
+
+
+@triton.jit
+def _natural(log_total):
+    return tl.where(log_total == -math.inf, math.inf, log_total * LN_2)
 
 
 @triton.jit
@@ -78,31 +83,25 @@ def _own_statistics(results, row, head):
 @triton.jit
 def finish_row(top, weight, peak, sink, row, head, results, MAY_SPLIT: tl.constexpr):
     """Stores a row's statistics, and returns what normalises its weighted sum. A split leaves the sink to the merge."""
+    log_total, factor = conclude(top, weight, tl.where(results.splits > 1, -math.inf, sink))
     if MAY_SPLIT and results.splits > 1:
-        weight = tl.where(weight == 0, 1.0, weight)  # the maximum is then -inf already
-        tl.store(_own_statistics(results, row, head), top + tl.log2(weight), head < results.heads)
-        factor = 1 / weight
+        tl.store(_own_statistics(results, row, head), log_total, head < results.heads)
     else:
-        log_total, factor = conclude(top, weight, sink)
-        tl.store(
-            _floats(results.lse) + row.to(tl.int64) * results.lse_stride + head, log_total, head < results.lse_heads
-        )
-        if not MAY_SPLIT:
-            tl.store(
-                _floats(results.max_logits) + row.to(tl.int64) * results.max_stride + head,
-                peak * LN_2,
-                head < results.max_heads,
-            )
+        lse = _floats(results.lse) + row.to(tl.int64) * results.lse_stride
+        tl.store(lse + head, _natural(log_total), head < results.lse_heads)
+    if not MAY_SPLIT:
+        max_logits = _floats(results.max_logits) + row.to(tl.int64) * results.max_stride
+        tl.store(max_logits + head, peak * LN_2, head < results.max_heads)
     return factor
 
 
 @triton.jit
-def partial(total, factor, row, head, results, FIRST_HALF: tl.constexpr):
-    """`total * factor` as the workspace holds it. Stores the scales of the halves that `total` has."""
-    peak = tl.maximum(tl.max(tl.abs(total), 1), 2.0**-100)
+def shrink(total, factor, row, head, results, FIRST_HALF: tl.constexpr):
+    """What brings a split's `total` into the range of fp16. Stores the scales of the halves that `total` has."""
+    largest = tl.maximum(tl.max(tl.abs(total), 1), 2.0**-100)
     for half in tl.static_range(FIRST_HALF, FIRST_HALF + total.shape[1] // HALF):
-        tl.store(_own_statistics(results, row, head) + 1 + half, peak * factor, head < results.heads)
-    return (total * (1 / peak)[:, None]).to(tl.float16)
+        tl.store(_own_statistics(results, row, head) + 1 + half, largest * factor, head < results.heads)
+    return 1 / largest
 
 
 @triton.jit
@@ -120,9 +119,8 @@ def merge_splits(out, out_stride, results, split, line, channel):
     log_total, factor = conclude(top, tl.sum(weights, 0)[None, :, :], sink)
     merged = tl.sum(partials.to(tl.float32) * (weights * scales), 0)[None, :, :] * factor
     tl.store(out + row * out_stride + line * HALF + channel, merged, head < heads)
-    tl.store(
-        _floats(results.lse) + row * results.lse_stride + head, log_total, (head < results.lse_heads) & (half == 0)
-    )
+    lse = _floats(results.lse) + row * results.lse_stride
+    tl.store(lse + head, _natural(log_total), (head < results.lse_heads) & (half == 0))
 
 
 def _statistic(t: Any, slot: Slot | None) -> tuple[Slot, int, int]:
