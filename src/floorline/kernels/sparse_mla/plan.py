@@ -17,11 +17,11 @@ MAX_SPLITS = 16
 TILE = 64  # heads, and keys in a step, of the hopper kernels
 STATISTICS = 3  # floats beside a split's result: its log-sum-exp, and a scale for each half of the channels
 
-# Measured on an H100.
-STEP_US = 1.5
+# Of decode, measured on an H100.
+STEP_US = 2.3
 ROW_US = 2.0
-MERGE_US = 2.0
-PARTIAL_US = 0.02  # to write one tile's result and read it again
+MERGE_US = 2.5
+PARTIAL_US = 0.025  # to write one tile's result and read it again
 
 
 @dataclass(frozen=True)
