@@ -21,7 +21,7 @@ from floorline.kernels.sparse_mla import plan
 IMPLEMENTATIONS = ["triton", *(["hopper"] if facts(DEVICE).sm == (9, 0) else [])]
 each_kernel = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 # NumPy remarks on the infinities and NaN that the interpreter is given on purpose.
-not_finite = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 each_op = pytest.mark.parametrize("build", [prefill, decode])
 
 
@@ -53,7 +53,6 @@ def lists_of(arguments):
 
 @pytest.mark.parametrize("implementation", ["reference", *IMPLEMENTATIONS])
 @pytest.mark.parametrize("case", range(3))
-@not_finite
 def test_golden_prefill(case, implementation):
     t, scalars = golden_case("sparse_mla", f"c{case}")
     wanted = [t.pop(name) for name in ("out", "lse", "max_logits")]
@@ -66,7 +65,6 @@ def test_golden_prefill(case, implementation):
     ("implementation", "splits"), [("reference", 0), *((i, s) for i in IMPLEMENTATIONS for s in (1, 3))]
 )
 @pytest.mark.parametrize("case", range(3))
-@not_finite
 def test_golden_decode(case, implementation, splits):
     t, scalars = golden_case("mixed_mla", f"c{case}")
     out, lse = t.pop("out"), t.pop("lse")
@@ -110,7 +108,6 @@ def test_random_sizes_and_options(seed, implementation):
 
 @each_kernel
 @pytest.mark.parametrize(("build", "splits"), [(prefill, 1), (decode, 1), (decode, 3)])
-@not_finite
 def test_empty_rows_and_infinite_sinks(build, splits, implementation):
     arguments = build(5, 0, DEVICE)
     for indices in lists_of(arguments):
@@ -168,7 +165,6 @@ def test_every_code_and_scale_unpacks_exactly(bits, splits, implementation):
 
 @each_kernel
 @pytest.mark.parametrize("bits", [8, 4])
-@not_finite
 def test_a_listed_nan_spoils_only_its_row(bits, implementation):
     arguments = decode(2, 0, DEVICE)
     kv = ops.unpack_mla_kv(arguments[f"cache{bits}"])
