@@ -1,14 +1,17 @@
 """The kernel library's public names."""
 
 from floorline.kernels.attention.op import attention, block_causal_attention
+from floorline.kernels.formats.mla import pack_mla_kv, unpack_mla_kv
 from floorline.kernels.gdn_decode.op import gdn_decode
 from floorline.kernels.gemm.op import gemm
 from floorline.kernels.gqa_decode.op import gqa_decode
 from floorline.kernels.kv_cache.cache import Int8KVCache
 from floorline.kernels.kv_int8.op import dequantize_kv, quantize_kv
+from floorline.kernels.mla_cache.op import store_mla_kv
 from floorline.kernels.rmsnorm.op import rmsnorm
 from floorline.kernels.runtime.scope import use
 from floorline.kernels.runtime.warmup import warmup
+from floorline.kernels.sparse_mla.op import mixed_mla_decode, sparse_mla_prefill
 
 __all__ = [
     "Int8KVCache",
@@ -18,8 +21,13 @@ __all__ = [
     "gdn_decode",
     "gemm",
     "gqa_decode",
+    "mixed_mla_decode",
+    "pack_mla_kv",
     "quantize_kv",
     "rmsnorm",
+    "sparse_mla_prefill",
+    "store_mla_kv",
+    "unpack_mla_kv",
     "use",
     "warmup",
 ]

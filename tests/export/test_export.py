@@ -74,7 +74,7 @@ def test_results_name_the_exported_solution_and_keep_their_scores(exported):
 def test_reference_and_solution_give_the_familys_answer(exported, builtin):
     found = read_set(exported)
     definition, signature = found.definitions[builtin.name], builtin.signature
-    axes = min(map(dict, builtin.workloads), key=definition.tensor_bytes)
+    axes = builtin.miniature or min(map(dict, builtin.workloads), key=definition.tensor_bytes)
     if definition.tensor_bytes(axes) > SMALL_BYTES:
         pytest.skip("its smallest shape is too large for a quick test")
     inputs = build_inputs(builtin, axes, torch.Generator().manual_seed(0))

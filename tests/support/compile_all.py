@@ -34,6 +34,17 @@ def main():
         new = torch.empty(2, 5, heads, size, dtype=torch.bfloat16)
         append = functools.partial(ops.Int8KVCache(2, 64, heads, size).append, new, new, counts)
         launches += observe(append, dry=True, device=device)[0].launches()
+    for width in (528, 288):
+        kv, cache = torch.empty(2, 512, dtype=torch.bfloat16), torch.empty(2, 4, width, dtype=torch.uint8)
+        store = functools.partial(ops.store_mla_kv, kv, cache, torch.empty(2, dtype=torch.int32))
+        launches += observe(store, dry=True, device=device)[0].launches()
+    for example in EXAMPLES:  # portable kernels that no call on this GPU gets unasked
+        function = functools.partial(example.op, **example.arguments(device=torch.device("cpu")))
+        (call,), seen = (
+            observe(function, dry=True, device=device, implementation="triton"),
+            {each.kernel.fn for each in launches},
+        )
+        launches += [each for each in call.launches() if each.kernel.fn not in seen]
     kernels = {compiled.hash: compiled for compiled in (launch.compile() for launch in launches)}
     report = [
         {

@@ -22,7 +22,7 @@ SAMPLE_SIZE = 256  # the most that any axis has in a trial call
 def _try(builtin: Builtin, implementation: Implementation, station: Station) -> dict[str, str]:
     signature, case = builtin.signature, case_of(builtin.signature)
     axes = {name: min(size, SAMPLE_SIZE) for name, size in {**builtin.constants, **builtin.workloads[0]}.items()}
-    inputs = build_inputs(builtin, axes, torch.Generator(station.device).manual_seed(0))
+    inputs = build_inputs(builtin, builtin.miniature or axes, torch.Generator(station.device).manual_seed(0))
     try:
         with ops.use(implementation):
             results = [case.ours(inputs)(), case.reference(**inputs)]

@@ -35,7 +35,7 @@ def package_version(module: str) -> str | None:
     """None if it is not installed. Imports nothing."""
     if importlib.util.find_spec(module) is None:
         return None
-    for distribution in (module, f"{module}-core"):
+    for distribution in (module, f"{module}-core", f"{module}-kernels", f"sgl-{module}"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(distribution)
     return str(getattr(sys.modules.get(module), "__version__", "unknown version"))

@@ -131,6 +131,8 @@ def plan(
         definition = trace_set.definitions[name]
         served = serve(definition, options.renames)
         service = served if isinstance(served, Service) else None
+        if trace_set.root is None and not (machine.device.is_gpu or options.full or options.shapes):
+            workloads = selection.in_miniature(definition, workloads)
         shapes = selection.by_shape(definition, workloads)
         if not shapes:
             warn(f"{name} has no workloads; --shape AXIS=N,... runs it on a shape of your choice")

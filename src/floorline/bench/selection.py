@@ -7,6 +7,7 @@ from floorline.bench.builtin import workload_id
 from floorline.bench.job import Machine
 from floorline.bench.serving import Service
 from floorline.errors import InputError, did_you_mean
+from floorline.kernels import registry
 from floorline.trace.models import MAX_AXIS, AxisRules, Definition, ScalarInput, Workload
 from floorline.trace.read import TraceSet
 
@@ -56,6 +57,12 @@ def workloads_with(definition: Definition, workloads: Sequence[Workload], axes: 
     for path, message in AxisRules(definition).faults(axes):
         raise InputError(f"--shape for {definition.name}: {path[-1]}: {message}")
     return [made]
+
+
+def in_miniature(definition: Definition, workloads: list[Workload]) -> list[Workload]:
+    """A built-in definition's workloads, or the small one that stands for them on a CPU."""
+    axes = next((each.miniature for each in registry.builtins() if each.name == definition.name), None)
+    return workloads_with(definition, workloads, dict(axes)) if axes else workloads
 
 
 def by_shape(definition: Definition, workloads: Sequence[Workload]) -> list[Shape]:

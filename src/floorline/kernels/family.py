@@ -93,6 +93,7 @@ class Builtin:
     published: bool  # whether the shapes are the published ones, or reconstructed from serving code
     scalars: Mapping[str, float] = field(default_factory=dict)
     dtype: str | None = None  # in place of the signature's first choice, for every tensor that takes it
+    miniature: Axes | None = None  # runtime axes for quick checks, where every workload is too large for a CPU
 
     @property
     def dtypes(self) -> dict[str, str]:

@@ -13,6 +13,7 @@ FAMILIES = (
     "gqa_decode",
     "kv_int8",
     "rmsnorm",
+    "sparse_mla",
 )
 
 

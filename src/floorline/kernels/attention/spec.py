@@ -117,6 +117,7 @@ BUILTINS = (
             _HEADS | {"head_dim": size},
             [{"batch_size": 1, "q_len": queries, "kv_len": keys} for queries, keys in sorted(pairs)],
             published=False,
+            miniature={"batch_size": 1, "q_len": 51, "kv_len": 76},
         )
         for size, pairs, role in ((64, _AUDIO, "to or from audio"), (128, _VIDEO, "from video to video and to text"))
     ),
@@ -130,6 +131,7 @@ BUILTINS = (
             for each in REQUESTS
         ],
         published=False,
+        miniature={"batch_size": 1, "q_len": 45, "prefix_len": 3, "total_len": 48},
     ),
     Builtin(
         "prefix_cached_block_causal_h32_d128_prefix0",
@@ -138,5 +140,6 @@ BUILTINS = (
         _HEADS,
         [{"batch_size": 1, "q_len": _tokens(each)} for each in REQUESTS],
         published=False,
+        miniature={"batch_size": 1, "q_len": 48},
     ),
 )

@@ -20,6 +20,7 @@ from floorline.kernels.runtime.slot import Slot
 jit, constexpr_function = gluon.jit, gluon.constexpr_function
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 async_commit, async_wait = async_copy.commit_group, async_copy.wait_group
+async_arrive = async_copy.mbarrier_arrive
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
@@ -47,6 +48,7 @@ def blocks(slot: Slot, *block: int) -> Any:
 
 
 __all__ = [
+    "async_arrive",
     "async_commit",
     "async_load",
     "async_wait",

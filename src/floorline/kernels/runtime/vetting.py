@@ -54,7 +54,8 @@ def doubt(op: "Op", plan: Any, device: Device) -> str:
     """Why the plan's kernel must not be used, or "". A check waits for the GPU, once."""
     if compat.triton_version() in RECORDED_TRITON or (on := _here()) is None:  # with no GPU it is only compiled
         return ""
-    key = f"{op.name} {describe(plan)} {code_hash(op.name)} {compat.triton_version()} {device.name}"
+    family = op.planner.__name__.split(".")[-2]
+    key = f"{op.name} {describe(plan)} {code_hash(family)} {compat.triton_version()} {device.name}"
     if key not in _outcomes:
         outcome = storage.recall("vetted", key, _CACHE_VERSION)
         if not isinstance(outcome, str):
