@@ -1,0 +1,1 @@
+"""Gated DeltaNet over packed sequences, a chunk of tokens at a time."""

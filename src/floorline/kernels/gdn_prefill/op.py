@@ -1,0 +1,167 @@
+"""The public call."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from floorline.kernels.gdn_prefill import plan, reference
+from floorline.kernels.runtime.dispatch import Op, Result, split_out
+from floorline.kernels.runtime.slot import FLOATS, require_number
+
+_INDICES = (torch.int32, torch.int64)
+
+
+def gdn_prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor | None,
+    A_log: Tensor,
+    a: Tensor,
+    dt_bias: Tensor,
+    b: Tensor,
+    cu_seqlens: Tensor,
+    scale: float | None = None,
+    *,
+    state_indices: Tensor | None = None,
+    inplace: bool = False,
+    out: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`gdn_decode`'s step for every token of N packed sequences, T tokens in all. Returns `(output, new_state)`.
+
+    `new_state` holds each sequence's last state, from which either op can go on. The state is carried in fp32, and
+    the products' operands are rounded to 16 bits.
+
+    Args:
+        q, k: [T, H, K], bf16 or fp16; K is at most 256. They are not normalised here. Where sigmoid(b) |k|^2 exceeds
+            2 the recurrence diverges, and a kernel may overflow sooner than fp32 would.
+        v: [T, Hv, V], of q's dtype; Hv is a multiple of H. `output` has its shape and dtype.
+        state: [N, Hv, V, K] fp32, or None for zeros. With `state_indices`, a pool [slots, Hv, V, K].
+        A_log, dt_bias: [Hv], bf16, fp16 or fp32.
+        a, b: [T, Hv], any of those three.
+        cu_seqlens: [N + 1] int32 or int64, never falling: sequence i has the tokens from `cu_seqlens[i]` up to
+            `cu_seqlens[i + 1]`. Entries are clamped to 0..T. Tokens outside every sequence affect nothing, and their
+            rows of `output` are unspecified. An empty sequence's `new_state` is zeros, unless `inplace`.
+        scale: None or 0 means K^-0.5.
+        state_indices: [N] int32 or int64, each sequence's slot in the pool. An index outside the pool, such as -1,
+            marks padding: that sequence's results are zeros and no slot is read or written.
+        inplace: write the new states over the old ones and return `state` itself. An empty sequence leaves its slot
+            untouched, and the others' slots must be distinct. Otherwise no input changes.
+        out: `output`, or `(output, new_state)`, to write into.
+        workspace: uint8 scratch memory, in place of allocating it: about 260 Hv (T + 64 N) bytes.
+
+    The first dimension may have any stride, so views of a packed projection or of a padded pool are read in place.
+    The others must be contiguous.
+    """
+    output, new_state = (None, None) if out is None else split_out(out, 2)
+    if inplace:
+        if new_state is not None and new_state is not state:
+            raise ValueError("out[1]: with inplace=True the new state goes into `state`")
+        new_state = state
+    tensors: list[Any] = [q, k, v, state, A_log, a, dt_bias, b, cu_seqlens, state_indices, output, new_state, workspace]
+    _OP(tensors, (scale, bool(inplace)))
+    return tensors[10], tensors[11]
+
+
+def _check(t: Any) -> None:
+    t.q.require(["T", "H", "K"], [torch.bfloat16, torch.float16], packed=2)
+    tokens, heads, key_size = t.q.shape
+    if heads == 0 or not 0 < key_size <= plan.MAX_KEY_SIZE:
+        raise ValueError(f"q: needs at least one head of size 1 to {plan.MAX_KEY_SIZE}, got {heads} of size {key_size}")
+    t.k.require(t.q.shape, [t.q.dtype], packed=2)
+    t.v.require([tokens, "Hv", "V"], [t.q.dtype], packed=2)
+    _, value_heads, value_size = t.v.shape
+    if value_heads == 0 or value_heads % heads or value_size == 0:
+        raise ValueError(
+            f"v: needs a multiple of q's {heads} heads, none empty, got {value_heads} of size {value_size}"
+        )
+    for parameter in (t.A_log, t.dt_bias):
+        parameter.require([value_heads], FLOATS)
+    for gate in (t.a, t.b):
+        gate.require([tokens, value_heads], FLOATS)
+    t.cu_seqlens.require(["N + 1"], _INDICES)
+    if (sequences := t.cu_seqlens.shape[0] - 1) < 0:
+        raise ValueError("cu_seqlens: needs one entry more than there are sequences, got none")
+    if (size := (tokens + plan.CHUNK * sequences) * value_heads) > plan.MAX_SIZE:
+        raise ValueError(f"v: Hv (T + {plan.CHUNK} N) may be at most {plan.MAX_SIZE}, got {size}")
+    if t.state_indices:
+        t.state_indices.require([sequences], _INDICES, packed=0)
+    if t.state:
+        rows = "slots" if t.state_indices else sequences
+        t.state.require([rows, value_heads, value_size, key_size], [torch.float32], packed=3)
+    elif t.inplace or t.state_indices:
+        raise ValueError("state: is None, but inplace=True and state_indices need one")
+    if t.scale is not None:
+        require_number("scale", t.scale)
+
+
+def _results(t: Any) -> list[Result]:
+    state_shape = t.state.shape if t.inplace else (t.cu_seqlens.shape[0] - 1, *t.v.shape[1:], t.k.shape[2])
+    return [(t.v.shape, t.v.dtype), (state_shape, torch.float32)]
+
+
+def _problem(t: Any) -> plan.Problem:
+    t.output.require(t.v.shape, FLOATS, packed=2)
+    t.new_state.require(t.new_state.shape, FLOATS, packed=3)
+    wide = filter(None, (t.q, t.k, t.v, t.state, t.output, t.new_state))
+    aligned = not any(slot.misalignment or slot.strides[0] % 16 or slot.strides[0] == 0 for slot in wide)
+    tokens, value_heads, value_size = t.v.shape
+    return plan.Problem(tokens, t.cu_seqlens.shape[0] - 1, value_heads, value_size, t.k.shape[2], aligned)
+
+
+def _trial(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+    """Ragged, with an empty sequence and more chunks than stages. Whole heads are compared, as the tolerance asks."""
+    generator = torch.Generator(device).manual_seed(0)
+    q, k, v = F.normalize(torch.randn((3, 400, 2, 128), generator=generator, device=device), dim=-1).bfloat16()
+    a, b = torch.randn((2, 400, 2), generator=generator, device=device)
+    state = 0.01 * torch.randn((3, 2, 128, 128), generator=generator, device=device)
+    rate, bounds = torch.tensor([-5.0, -2.0], device=device), torch.tensor([0, 70, 70, 400], device=device)
+
+    def call() -> tuple[Tensor, ...]:
+        output, new_state = gdn_prefill(q, k, v, state, rate, a, rate, b, bounds)
+        return output.transpose(0, 1).flatten(1), new_state.flatten(2)
+
+    return call
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
+    kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
+    return kernels.launches(problem, chosen, t) if problem.sequences else []
+
+
+def _reference(t: Any) -> None:
+    names = ("q", "k", "v", "state", "A_log", "a", "dt_bias", "b", "cu_seqlens", "scale")
+    inputs = {name: getattr(t, name) for name in names}
+    if t.state_indices is None and not t.inplace:
+        output, new_state = reference.gdn_prefill(**inputs)
+    else:
+        indices = torch.arange(len(t.state), device=t.q.device) if t.state_indices is None else t.state_indices
+        output, new_state = reference.gdn_prefill_pooled(indices, t.inplace, **inputs)
+    t.output.copy_(output)
+    t.new_state.copy_(new_state)
+
+
+_OP = Op(
+    name="gdn_prefill",
+    inputs={
+        **dict.fromkeys(("q", "k", "v"), "Tensor"),
+        "state": "Tensor?",
+        **dict.fromkeys(("A_log", "a", "dt_bias", "b", "cu_seqlens"), "Tensor"),
+        "state_indices": "Tensor?",
+    },
+    outputs=("output", "new_state"),
+    options={"scale": "float?", "inplace": "bool"},
+    in_place=lambda t: {"new_state": "state"} if t.inplace or not t.state_indices else {},
+    check=_check,
+    results=_results,
+    problem=_problem,
+    planner=plan,
+    launches=_launches,
+    reference=_reference,
+    trial=_trial,
+)

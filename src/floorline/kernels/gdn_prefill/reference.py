@@ -1,0 +1,59 @@
+"""The definition, token by token in fp32. All sequences take their n-th step together."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def gdn_prefill(
+    *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    A_log: Tensor,
+    a: Tensor,
+    dt_bias: Tensor,
+    b: Tensor,
+    cu_seqlens: Tensor,
+    state: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    bounds = cu_seqlens.long().clamp(0, len(q))
+    lengths, order = bounds.diff().clamp(min=0).sort(descending=True, stable=True)
+    # Step by step, and within a step the sequences that still run, which are the first ones in this order.
+    steps = torch.arange(int(lengths[0]) if len(lengths) else 0, device=q.device)[:, None]
+    running = steps < lengths
+    tokens, counts = (bounds[order] + steps)[running], running.sum(1).tolist()
+
+    group = v.shape[1] // q.shape[1]
+    query, key = (x[tokens].float().repeat_interleave(group, dim=1)[:, :, None, :] for x in (q, k))
+    decay = torch.exp(-torch.exp(A_log.float()) * F.softplus(a[tokens].float() + dt_bias.float()))[:, :, None, None]
+    beta, value = torch.sigmoid(b[tokens].float())[:, :, None], v[tokens].float()
+    shape = (len(order), *v.shape[1:], k.shape[2])
+    carried = torch.zeros(shape, dtype=torch.float32, device=v.device) if state is None else state[order]
+    results = torch.empty_like(value)
+    by_step = (x.split(counts) for x in (query, key, value, decay, beta, results))
+    for count, q_t, k_t, v_t, decay_t, beta_t, result in zip(counts, *by_step, strict=False):
+        S = carried[:count].mul_(decay_t)
+        S.addcmul_((beta_t * (v_t - (S * k_t).sum(-1)))[..., None], k_t)
+        torch.sum(S * q_t, -1, out=result)
+
+    output = torch.zeros(v.shape, dtype=torch.float32, device=v.device)
+    output[tokens] = (scale or q.shape[2] ** -0.5) * results
+    return output, torch.where(lengths[:, None, None, None] > 0, carried, 0.0)[order.argsort()]
+
+
+def gdn_prefill_pooled(indices: Tensor, inplace: bool, *, state: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
+    """The second result is the whole updated pool if `inplace`, and else the sequences' new states."""
+    bounds = inputs["cu_seqlens"].long().clamp(0, len(inputs["q"]))
+    live = (indices >= 0) & (indices < len(state))
+    pool = torch.cat([state, state.new_zeros((1, *state.shape[1:]))])
+    output, new_state = gdn_prefill(state=pool[torch.where(live, indices, len(state)).long()], **inputs)
+    for padding in (~live).nonzero()[:, 0].tolist():
+        output[bounds[padding] : bounds[padding + 1]] = new_state[padding] = 0.0
+    if not inplace:
+        return output, new_state
+    changed = live & (bounds.diff() > 0)
+    return output, pool.index_copy_(0, indices[changed].long(), new_state[changed])[:-1]

@@ -1,0 +1,71 @@
+"""What every kernel asks about a sequence, and the arguments that they share."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from floorline.kernels.gdn_prefill.plan import Problem
+from floorline.kernels.parts.gates import log_decay
+from floorline.kernels.parts.softmax import LOG2_E
+
+VARYING = ("tokens", "sequences", "slots", "a_stride", "b_stride", "index_stride")
+UNALIGNED = ("A_log", "a", "dt_bias", "b", "cu_seqlens", "indices")
+
+
+@triton.jit
+def boundary(cu_seqlens, index, tokens):
+    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index), 0), tokens).to(tl.int32)
+
+
+@triton.jit
+def slot_of(sequence, indices, index_stride, slots):
+    """Where the sequence's state is, and whether it has one or is padding."""
+    slot = sequence.to(tl.int64)
+    live = slot >= 0
+    if indices is not None:
+        slot = tl.load(indices + slot * index_stride).to(tl.int64)
+        live = (slot >= 0) & (slot < slots)
+    return slot, live
+
+
+@triton.jit
+def gates(step, strength, log_rate, bias, real):
+    """Each token's log2 of decay and its beta; 0 and 0 for padding, which then changes nothing.
+
+    Decays between tokens are differences of a running sum. A token's own stops at 2^-80, or one huge term would round
+    away those that follow it.
+    """
+    log2_decay = log_decay(step, log_rate, bias) * LOG2_E
+    beta = 1.0 / (1.0 + tl.exp(-strength.to(tl.float32)))
+    return tl.where(real, tl.where(log2_decay < -80.0, -80.0, log2_decay), 0.0), tl.where(real, beta, 0.0)
+
+
+@triton.jit
+def store_state(new_state, stride, cell, inside, values, sequence, slot, kept, IN_PLACE: tl.constexpr):
+    """Unless it is `kept`, a state stays as it was in place, and is zeros elsewhere."""
+    if IN_PLACE:
+        tl.store(new_state + slot * stride + cell, values, inside & kept)
+    else:
+        tl.store(new_state + sequence.to(tl.int64) * stride + cell, tl.where(kept, values, 0.0), inside)
+
+
+def scale_of(problem: Problem, t: Any) -> float:
+    return float(t.scale or problem.key_size**-0.5)
+
+
+def token_arguments(t: Any) -> tuple[Any, ...]:
+    """From `q` to `b_stride`."""
+    return (t.q, t.k, t.A_log, t.a, t.dt_bias, t.b, *(slot.strides[0] for slot in (t.q, t.k, t.a, t.b)))
+
+
+def state_arguments(t: Any) -> tuple[Any, ...]:
+    """From `state` to `output_stride`."""
+    strided = (t.state, t.state_indices, t.new_state, t.output)
+    return (*strided, t.state.shape[0] if t.state else 0, *(slot.strides[0] if slot else 0 for slot in strided))
+
+
+def batch_arguments(problem: Problem, t: Any) -> tuple[Any, ...]:
+    """From `cu_seqlens` to `GROUP`."""
+    heads = problem.value_heads
+    return (t.cu_seqlens, problem.length, problem.sequences, scale_of(problem, t), heads, heads // t.q.shape[1])

@@ -1,0 +1,1 @@
+"""Choosing the 512 blocks that sparse attention will read."""

@@ -1,0 +1,59 @@
+"""Where a row's keys and scores are. Both implementations call these functions.
+
+A score is a sum of rectified products, so it is never negative or NaN, and its bits order as an int32 does. The
+workspace holds those bits. The factor D^-0.5 changes no order and is left out.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from floorline.kernels.qsa_index_topk import plan
+from floorline.kernels.qsa_index_topk.plan import Problem
+
+TOP = tl.constexpr(plan.TOP)
+VARYING = ("table_stride", "rows", "capacity", "pages", "out_stride")
+
+
+@triton.jit
+def length_of(context_lens, row, capacity):
+    return tl.minimum(tl.maximum(tl.load(context_lens + row), 0), capacity).to(tl.int32)
+
+
+@triton.jit
+def scores_of(workspace, row, score_stride):
+    return workspace.to(tl.pointer_type(tl.int32)) + tl.multiple_of(row.to(tl.int64) * (score_stride // 8 * 9), 16)
+
+
+@triton.jit
+def page_of(block, page_numbers, end, PAGE: tl.constexpr):
+    return tl.load(page_numbers + block.to(tl.uint32) // PAGE, block < end, -1)
+
+
+@triton.jit
+def key_offset(block, page, pages, k_p, k_t, PAGE: tl.constexpr):
+    """In elements, and whether the page exists."""
+    return page.to(tl.int64) * k_p + (block.to(tl.uint32) % PAGE).to(tl.int64) * k_t, (page >= 0) & (page < pages)
+
+
+@triton.jit
+def rectified(products):
+    return tl.where(products > 0, products, 0.0)
+
+
+def scoring_arguments(problem: Problem, t: Any) -> tuple[Any, ...]:
+    """From `q` to `PAGE`."""
+    pages, page_size = t.k_cache.shape[:2]
+    return (
+        *(t.q, t.k_cache, t.page_table, t.context_lens, t.workspace, *t.q.strides[:2], *t.k_cache.strides[:2]),
+        *(t.page_table.strides[0], plan.score_stride(problem), problem.length, problem.capacity, pages),
+        *(problem.heads, problem.head_size, page_size),
+    )
+
+
+def selecting_arguments(problem: Problem, t: Any) -> tuple[Any, ...]:
+    """From `workspace` to `capacity`. Rows that cannot hold more than the top need no scores."""
+    workspace = t.workspace if problem.capacity > plan.TOP else None
+    sizes = (t.block_indices.strides[0], plan.score_stride(problem), problem.capacity)
+    return (workspace, t.context_lens, t.block_indices, *sizes)

@@ -1,0 +1,122 @@
+"""Inputs, the judge and peers. Both peers select from the scores of our own scoring kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.case import Case, Contender, Inputs, Outputs, Prepared, Shapes, normal
+from floorline.kernels.qsa_index_topk import reference
+from floorline.kernels.qsa_index_topk.op import qsa_index_topk
+from floorline.kernels.qsa_index_topk.plan import TOP, score_stride
+from floorline.kernels.qsa_index_topk.spec import lengths
+from floorline.kernels.runtime.scope import observe
+
+SLACK = 1e-4  # of a row's highest score: more than the order of a sum moves it, and less than rounding to bf16 does
+
+
+def shuffled_pages(shapes: Shapes, generator: torch.Generator) -> Tensor:
+    """A page table that leaves out page 0, and starts over if the cache has too few."""
+    (rows, width), pages = shapes["page_table"], shapes["k_cache"][0]
+    order = torch.randperm(max(pages - 1, 1), generator=generator, device=generator.device) + (pages > 1)
+    return order[torch.arange(rows * width, device=generator.device) % len(order)].view(rows, width)
+
+
+def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, Tensor]:
+    return {
+        **{name: normal(shapes[name], generator) for name in ("q", "k_cache")},
+        "page_table": shuffled_pages(shapes, generator),
+        "context_lens": torch.tensor(lengths(shapes.axes), device=generator.device),
+    }
+
+
+def row_fault(picks: Tensor, scores: Tensor) -> str | None:
+    count = min(len(scores), TOP)
+    chosen = picks[:count].long()
+    if (picks[count:] != -1).any() or ((chosen < 0) | (chosen >= len(scores))).any() or len(chosen.unique()) < count:
+        return f"must hold {count} distinct blocks below {len(scores)}, and then only -1"
+    if len(scores) <= TOP:
+        return None
+    best = scores.topk(TOP).values
+    lowest, highest_left = float(scores[chosen].min()), float(scores.index_fill(0, chosen, 0.0).max())
+    if max(float(best[-1]) - lowest, highest_left - float(best[-1])) > SLACK * float(best[0]):
+        return f"has a block that scores {lowest:.6g} and lacks one that scores {highest_left:.6g}"
+    return None
+
+
+def judge(inputs: Inputs, outputs: Outputs, expected: Outputs) -> dict[str, str | None]:
+    """In any order, and with ties falling either way."""
+    for row, length in enumerate(inputs["context_lens"].tolist()):
+        picks = outputs["block_indices"][row]
+        if torch.equal(picks, expected["block_indices"][row]):
+            continue
+        scores = reference.row_scores(inputs["q"][row], inputs["k_cache"], inputs["page_table"][row], length)
+        if fault := row_fault(picks, scores):
+            return {"block_indices": f"row {row} {fault}"}
+    return {"block_indices": None}
+
+
+def _ours(inputs: Inputs) -> Callable[[], Any]:
+    return functools.partial(qsa_index_topk, **inputs)
+
+
+def _scoring(inputs: Inputs) -> tuple[Callable[[], None], Tensor]:
+    """A launch of the scoring kernel alone, and the scores that it fills in.
+
+    It leaves those past a row's length, and all of a row that needs none. They are set here, untimed, to values that
+    fall from block to block and stay below every score.
+    """
+    (call,) = observe(_ours(inputs), dry=True)
+    rows, capacity, device = call.problem.length, max(call.problem.capacity, TOP), inputs["q"].device
+    workspace = -torch.arange(1.0, 1 + max(score_stride(call.problem), TOP) * 9 // 8, device=device).repeat(rows, 1)
+    tensors = [*call.tensors[:-1], workspace.view(torch.uint8).view(-1)]
+    launches = [launch.through_triton(tensors) for launch in call.launches()[:-1]]
+
+    def score() -> None:
+        for launch in launches:
+            launch()
+
+    return score, workspace[:, :capacity]
+
+
+def _torch_topk(inputs: Inputs) -> Prepared:
+    """Putting -1 in the unused places is not timed."""
+    score, scores = _scoring(inputs)
+
+    def call() -> Tensor:
+        score()
+        return scores.topk(TOP, sorted=False).indices
+
+    def finish(picks: Tensor) -> Tensor:
+        return torch.where(picks < inputs["context_lens"][:, None], picks, -1).sort(descending=True).values.int()
+
+    return Prepared(call, finish=finish)
+
+
+def _sglang(inputs: Inputs) -> Prepared:
+    from sglang.kernels.ops.attention.fast_topk import fast_topk
+
+    score, scores = _scoring(inputs)
+    starts = torch.zeros(len(scores), dtype=torch.int32, device=scores.device)
+
+    def call() -> Tensor:
+        score()
+        return fast_topk(scores, inputs["context_lens"], TOP, starts)
+
+    return Prepared(call)
+
+
+CASES = {
+    "qsa_index_topk": Case(
+        build=_build,
+        reference=reference.qsa_index_topk,
+        ours=_ours,
+        peers=(
+            Contender("our scores, torch.topk", _torch_topk),
+            Contender("our scores, SGLang top-k", _sglang, "sglang"),
+        ),
+        judge=judge,
+    )
+}

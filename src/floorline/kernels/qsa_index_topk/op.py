@@ -1,0 +1,99 @@
+"""The public call."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.qsa_index_topk import plan, reference
+from floorline.kernels.runtime.dispatch import Op
+
+MAX_BLOCKS = 2**28  # of a row's pages; positions are 32-bit
+_INDICES = (torch.int32, torch.int64)
+_INPUTS = ("q", "k_cache", "page_table", "context_lens")
+
+
+def qsa_index_topk(
+    q: Tensor,
+    k_cache: Tensor,
+    page_table: Tensor,
+    context_lens: Tensor,
+    *,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Each row's 512 best blocks, as `qsa_sparse_gqa_decode` takes them: int32 [B, 512].
+
+    Block j of row r has the key `k_cache[page_table[r, j // P], j % P, 0]`, and scores the sum over heads of
+    relu(q[r, h] . key), in fp32. With L = `context_lens[r]`, the row holds the min(L, 512) best j below L in rising
+    order, and then -1. Of equal scores the lower j wins. No key past L is read, nor any at all if L <= 512.
+
+    Args:
+        q: [B, H, D], bf16 or fp16; H is at most 64 and D at most 256.
+        k_cache: [pages, P, 1, D], of q's dtype: one compressed key for each finished block of 4 tokens. A product that
+            is NaN counts as 0.
+        page_table: [B, most pages]. The blocks of a page number outside the cache, such as -1, score 0.
+        context_lens: [B], in blocks. A length outside what the row's pages hold is clamped.
+        out: the tensor to write into.
+        workspace: uint8 scratch memory, in place of allocating it: 4.5 bytes for each block that the table can hold.
+
+    Index tensors are int32 or int64. Inputs may have any strides but the last.
+    """
+    return _OP([q, k_cache, page_table, context_lens, out, workspace], ())[4]
+
+
+def _check(t: Any) -> None:
+    t.q.require(["B", "H", "D"], [torch.bfloat16, torch.float16])
+    batch, heads, size = t.q.shape
+    if not (0 < heads <= plan.MAX_HEADS and 0 < size <= plan.MAX_HEAD_SIZE):
+        raise ValueError(
+            f"q: needs 1 to {plan.MAX_HEADS} heads of size 1 to {plan.MAX_HEAD_SIZE}, got {heads} of size {size}"
+        )
+    t.k_cache.require(["pages", "P", 1, size], [t.q.dtype])
+    if (page_size := t.k_cache.shape[1]) == 0:
+        raise ValueError("k_cache: a page must hold at least one block")
+    t.page_table.require([batch, "most pages"], _INDICES)
+    if (width := t.page_table.shape[1]) * page_size > MAX_BLOCKS:
+        raise ValueError(f"page_table: a row may span {MAX_BLOCKS} blocks, not {width} pages of {page_size}")
+    t.context_lens.require([batch], _INDICES)
+
+
+def _problem(t: Any) -> plan.Problem:
+    aligned = not any(slot.misalignment or any(stride % 16 for stride in slot.strides[:2]) for slot in (t.q, t.k_cache))
+    batch, heads, size = t.q.shape
+    return plan.Problem(batch, t.page_table.shape[1] * t.k_cache.shape[1], heads, size, aligned)
+
+
+def _trial(device: torch.device) -> Callable[[], Tensor]:
+    """Every size of selection. Small whole numbers make the scores exact, and many of them equal."""
+    generator = torch.Generator(device).manual_seed(0)
+    q, cache = (
+        torch.randint(-3, 4, shape, generator=generator, device=device).bfloat16()
+        for shape in ((6, 4, 64), (1024, 16, 1, 64))
+    )
+    table = torch.rand((6, 1024), generator=generator, device=device).argsort()
+    lengths = torch.tensor([77, 1001, 2002, 4003, 8004, 16005], device=device)
+    return lambda: qsa_index_topk(q, cache, table, lengths)[..., None]  # each pick is compared by itself
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
+    kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
+    return [kernels.score(problem, chosen, t), kernels.select(problem, chosen, t)]
+
+
+_OP = Op(
+    name="qsa_index_topk",
+    inputs=dict.fromkeys(_INPUTS, "Tensor"),
+    outputs=("block_indices",),
+    options={},
+    in_place=lambda t: {},
+    check=_check,
+    results=lambda t: [((t.q.shape[0], plan.TOP), torch.int32)],
+    problem=_problem,
+    planner=plan,
+    launches=_launches,
+    reference=lambda t: t.block_indices.copy_(reference.qsa_index_topk(**{name: getattr(t, name) for name in _INPUTS})),
+    trial=_trial,
+)

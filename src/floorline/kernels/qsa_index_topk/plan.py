@@ -1,0 +1,81 @@
+"""How many programs score a row, and how the selection narrows a long one.
+
+Scoring streams the keys once, on the whole GPU. Selecting is one program a row, so it must see few values: past
+`DIRECT` scores it first picks the 512 best groups by their maxima, since those hold the 512 best scores.
+"""
+
+from dataclasses import dataclass, replace
+
+from floorline.hardware.device import Device
+from floorline.kernels.planning import ceil_div
+
+TOP = 512
+MAX_HEADS = 64
+MAX_HEAD_SIZE = 256
+DIRECT = 8192  # values that the hopper selection holds in registers, unless groups of 32 make it twice that
+GROUPS = (8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Problem:
+    length: int  # rows
+    capacity: int  # blocks that a row's pages can hold
+    heads: int
+    head_size: int
+    aligned: bool  # the addresses and strides of q and the cache are divisible by 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    implementation: str
+    keys: int  # that a program scores in a step
+    warps: int  # of such a program
+    programs: int  # that score, at most, unless there are more rows
+    selecting_warps: int
+
+
+def held(group: int) -> int:
+    return max(DIRECT, TOP * group)
+
+
+def group_size(problem: Problem) -> int | None:
+    """The smallest that leaves few enough maxima."""
+    return next((group for group in GROUPS if problem.capacity <= group * held(group)), None)
+
+
+def programs_per_row(problem: Problem, plan: Plan) -> int:
+    """A program takes every so-manieth step of its row, so that time follows the live length."""
+    if problem.capacity <= TOP:
+        return 0
+    return max(1, min(ceil_div(problem.capacity, plan.keys), plan.programs // max(1, problem.length)))
+
+
+def score_stride(problem: Problem) -> int:
+    """A row of the workspace has this many scores, and then an eighth as many maxima."""
+    return ceil_div(problem.capacity, 1024) * 1024
+
+
+def portable(problem: Problem, device: Device) -> Plan:
+    if not device.is_gpu:
+        return Plan("triton", 1024, 1, 1, 1)
+    return Plan("triton", 64 if problem.aligned else 32, 4, 8 * device.multiprocessors, 16)
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    suits = problem.aligned and problem.heads <= 8 and problem.head_size in (64, 128) and group_size(problem)
+    if not (device.sm == (9, 0) and suits):
+        return portable(problem, device)
+    return Plan("hopper", 128, 4, 4 * device.multiprocessors, 16)
+
+
+def candidates(problem: Problem, device: Device) -> list[Plan]:
+    first = default(problem, device)
+    return list(dict.fromkeys([first, *(replace(first, programs=n * device.multiprocessors) for n in (2, 4, 8))]))
+
+
+def workspace_bytes(problem: Problem, plan: Plan) -> int:
+    return 4 * problem.length * score_stride(problem) * 9 // 8 if problem.capacity > TOP else 0
+
+
+def longest_with_workspace(problem: Problem, device: Device) -> int:
+    return 2**31

@@ -1,0 +1,102 @@
+"""The 512 highest of the values that one program holds in registers, found with counters in shared memory.
+
+A pass counts the values of one range into up to 2048 bins and narrows the range to the bin that holds the 512th. It
+ends once that whole bin is needed, which takes two passes for most rows and three at most. Only counts go through
+atomics, and places come from a prefix sum, so the result does not depend on timing.
+
+Gluon has no atomics on shared memory, so this memory is declared and reached in PTX. Tiles are [threads, values of each].
+"""
+
+from floorline.kernels.qsa_index_topk.addressing import TOP
+from floorline.kernels.runtime.gluon import barrier, gl, jit
+
+BINS = gl.constexpr(2048)
+# Word offsets in the scratch memory, after the bins.
+PICKS = gl.constexpr(BINS.value + 4)  # the bin after the last counts the values outside the range
+WARP_SUMS = gl.constexpr(PICKS.value + TOP.value)
+VERDICT = gl.constexpr(WARP_SUMS.value + 32)
+
+_DECLARE = gl.constexpr(f"{{ .shared .align 16 .b32 scratch[{VERDICT.value + 1}]; mov.u32 $0, scratch; }}")
+_COUNT = gl.constexpr("red.shared.add.u32 [$1], 1; // $0")
+_WRITE = gl.constexpr("{ .reg .pred p; setp.ne.u32 p, $3, 0; @p st.shared.b32 [$1], $2; } // $0")
+_TAKE = gl.constexpr("{ .reg .b32 a; mov.b32 a, $2; ld.shared.v2.b32 {$0, $1}, [a]; st.shared.v2.b32 [a], {0, 0}; }")
+_WARP_SCAN = gl.constexpr(
+    "{ .reg .pred p; .reg .b32 t; mov.b32 $0, $1;"
+    + "".join(f" shfl.sync.up.b32 t|p, $0, {1 << i}, 0, -1; @p add.s32 $0, $0, t;" for i in range(5))
+    + " }"
+)
+
+
+@jit
+def _add(x, y):
+    return x + y
+
+
+@jit
+def tile(EACH: gl.constexpr):
+    """0, 1, 2 ..., with EACH in a row to a thread."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, EACH], [32, 1], [gl.num_warps(), 1], [1, 0])
+    thread = gl.arange(0, 32 * gl.num_warps(), gl.SliceLayout(1, LAYOUT))
+    return thread[:, None] * EACH + gl.arange(0, EACH, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@jit
+def read(scratch, word):
+    return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [scratch + 4 * word], gl.int32, False, 1)
+
+
+@jit
+def write(scratch, word, value, wanted):
+    gl.inline_asm_elementwise(_WRITE, "=r,r,r,r", [scratch + 4 * word, value, wanted.to(gl.int32)], gl.int32, False, 1)
+
+
+@jit
+def _take(scratch, bins):
+    """The counts, which leaves zeros."""
+    return gl.inline_asm_elementwise(_TAKE, "=r,=r,r,r", [scratch + 4 * bins], gl.int32, False, 2)
+
+
+@jit
+def new_scratch():
+    """Its address. A kernel may ask once, and needs a barrier before the first use."""
+    scratch = gl.inline_asm_elementwise(_DECLARE, "=r", [], gl.int32, False, 1)
+    _take(scratch, tile(BINS // (32 * gl.num_warps())))
+    return scratch
+
+
+@jit
+def _before(scratch, counts):
+    """The sum of all the counts before each one. Costs one barrier."""
+    own = gl.sum(counts, 1)
+    thread = gl.arange(0, counts.shape[0], own.type.layout)
+    lane, warp = thread % 32, thread // 32
+    in_warp = gl.inline_asm_elementwise(_WARP_SCAN, "=r,r", [own], gl.int32, False, 1)
+    write(scratch, WARP_SUMS + warp, in_warp, lane == 31)
+    barrier()
+    earlier = gl.where(lane < warp, read(scratch, WARP_SUMS + lane), 0)
+    earlier = gl.inline_asm_elementwise("redux.sync.add.s32 $0, $1, -1;", "=r,r", [earlier], gl.int32, False, 1)
+    return (earlier + in_warp - own)[:, None] + gl.associative_scan(counts, 1, _add) - counts
+
+
+@jit
+def highest(scratch, values):
+    """Which values are the 512 highest, and their places among those in the tile's order. Ties go to the earlier.
+
+    At least 512 values must be 0 or more. Negative ones are never picked.
+    """
+    bins = tile(BINS // (32 * gl.num_warps()))  # bin 0 has the highest values
+    high, shift, need, settled = 0x7FFFFFFF, 31, TOP.value, 0
+    while (shift > 0) & (settled == 0):
+        shift = gl.maximum(shift - 11, 0)
+        digit = gl.minimum((high - values).to(gl.uint32) >> shift.to(gl.uint32), BINS).to(gl.int32)
+        gl.inline_asm_elementwise(_COUNT, "=r,r", [scratch + 4 * digit], gl.int32, False, 1)
+        barrier()
+        counts = _take(scratch, bins)
+        left = need - _before(scratch, counts)
+        write(scratch, VERDICT, bins << 16 | left << 1 | (left == counts), (left > 0) & (left <= counts))
+        barrier()
+        verdict = read(scratch, VERDICT)
+        high, need, settled = high - (verdict >> 16 << shift), (verdict & 0xFFFF) >> 1, verdict & 1
+    above, reaches = values > high, values > high - (1 << shift)
+    before = _before(scratch, gl.where(above, 1, gl.where(reaches, 1 << 16, 0)))
+    return above | (reaches & (before >> 16 < need)), (before & 0xFFFF) + gl.minimum(before >> 16, need)

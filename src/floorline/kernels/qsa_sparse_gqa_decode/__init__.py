@@ -1,0 +1,1 @@
+"""Decode attention over the blocks of four tokens that an indexer chose."""

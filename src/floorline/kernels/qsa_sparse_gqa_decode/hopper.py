@@ -1,0 +1,179 @@
+"""Sparse decode attention that turns its whole list into addresses first, and then only streams.
+
+A key's address is two dependent loads away, the list and the page table. Paid once, before the loop, they cost 1.2 us;
+the copies can then run several steps ahead. Four warps share the keys of a step's first product and the channels of its
+second. Splits take the list's steps in turn, so that a short list is shared as evenly as a full one.
+"""
+
+import math
+from typing import Any
+
+from floorline.kernels.parts.prefetch import prefetch
+from floorline.kernels.parts.softmax import LOG2_E, advance
+from floorline.kernels.qsa_sparse_gqa_decode.addressing import (
+    BLOCK,
+    ROWS,
+    VARYING,
+    arguments,
+    length_of,
+    locate,
+    place_of_program,
+)
+from floorline.kernels.qsa_sparse_gqa_decode.plan import HOPPER_LISTED, Plan, Problem, split_count, unsplit_programs
+from floorline.kernels.qsa_sparse_gqa_decode.results import finish, merge_launch, merge_splits
+from floorline.kernels.runtime.gluon import (
+    async_commit,
+    async_load,
+    async_wait,
+    barrier,
+    gl,
+    jit,
+    mma_v2,
+    reinterpret,
+    release_next_kernel,
+    wait_for_previous_kernel,
+)
+from floorline.kernels.runtime.launch import Launch
+
+LISTED = gl.constexpr(HOPPER_LISTED)
+UNIT = gl.constexpr(16)  # elements; offsets in this unit reach 64 GiB with 31 bits
+
+
+@jit
+def _entries(entries, listed, KEYS: gl.constexpr):
+    """This split's blocks, and for each the number of steps that reach it."""
+    ENTRIES: gl.constexpr = KEYS // BLOCK
+    own = gl.arange(0, LISTED, gl.SliceLayout(1, gl.BlockedLayout([1, BLOCK], [32, 1], [4, 1], [1, 0])))
+    entry = (own // ENTRIES * gl.num_programs(1) + gl.program_id(1)) * ENTRIES + own % ENTRIES
+    return gl.load(entries + entry, entry < listed, -1), own // ENTRIES + 1
+
+
+@jit
+def _offset(page, place, strides):
+    return page.to(gl.int32) * strides[0] + place.to(gl.int32) * strides[1]
+
+
+@jit
+def _tabulate(page, place, seen, strides, KEYS: gl.constexpr):
+    """Each token's offset in the cache or -1, as [steps, KEYS] in shared memory."""
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    within = gl.arange(0, BLOCK, gl.SliceLayout(0, page.type.layout.parent))[None, :]
+    offsets = gl.where(seen[:, None], _offset(page[:, None], place[:, None] + within, strides), -1)
+    table = gl.allocate_shared_memory(gl.int32, [LISTED * BLOCK], PLAIN, offsets.reshape(LISTED * BLOCK))
+    return reinterpret(table, gl.int32, [LISTED * BLOCK // KEYS, KEYS], PLAIN)
+
+
+@jit
+def _offsets(table, tail, step, LAYOUT: gl.constexpr):
+    """Step -1 is the unfinished block."""
+    first, stride, count = tail
+    key = gl.arange(0, table.shape[1], LAYOUT)
+    listed = table.index(gl.maximum(step, 0)).load(LAYOUT)
+    return gl.where(step >= 0, listed, gl.where(key < count, first + key * stride, -1))
+
+
+@jit
+def _fetch(tiles, caches, table, tail, step, stage, COPY: gl.constexpr):
+    offset = _offsets(table, tail, step, gl.SliceLayout(1, COPY))[:, None]
+    cells = offset.to(gl.int64) * UNIT + gl.arange(0, tiles[0].shape[2], gl.SliceLayout(0, COPY))[None, :]
+    for i in gl.static_range(2):
+        async_load(tiles[i].index(stage), caches[i] + cells, offset >= 0)
+
+
+@jit(do_not_specialize=VARYING)
+def qsa_stream_kernel(
+    q, k_cache, v_cache, page_table, block_indices, seq_lens, output, workspace,
+    q_b, q_h, k_p, k_t, k_h, v_p, v_t, v_h, o_b, table_stride, list_stride, capacity, pages, listed, scale,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr,
+    KEYS: gl.constexpr, STAGES: gl.constexpr, PREFETCH: gl.constexpr,
+):  # fmt: skip
+    TYPE: gl.constexpr = q.dtype.element_ty
+    PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8])
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, PRODUCT, 2)
+    RIGHT: gl.constexpr = gl.DotOperandLayout(1, PRODUCT, 2)
+    COPY: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
+
+    if workspace is not None:
+        release_next_kernel()
+    row, kv_head, head, real = place_of_program(gl.arange(0, ROWS, gl.SliceLayout(1, COPY)), KV_HEADS, GROUP)
+    page_numbers = page_table + row * table_stride
+    if PREFETCH and capacity > 0:  # the row's page numbers arrive in L2 while the list that picks among them does
+        line = 32 * gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+        prefetch(page_numbers + gl.minimum(line, capacity // PAGE - 1))
+    block, reach = _entries(block_indices + row * list_stride, listed, KEYS)
+    length = length_of(seq_lens, row, capacity)
+    q_tile = gl.allocate_shared_memory(TYPE, [ROWS, SIZE], SWIZZLED)
+    q += row * q_b + head.to(gl.int64)[:, None] * q_h + gl.arange(0, SIZE, gl.SliceLayout(0, COPY))[None, :]
+    async_load(q_tile, q, real[:, None])
+    async_commit()
+    strides = ((k_p // UNIT).to(gl.int32), (k_t // UNIT).to(gl.int32))
+    has_tail = (length % BLOCK > 0) & (gl.program_id(1) == gl.num_programs(1) - 1)
+    wanted = (block >= 0) & (block < length // BLOCK)
+    tail_page, tail_place, tail_seen = locate(length // BLOCK, has_tail, page_numbers, pages, PAGE)
+    page, place, seen = locate(block, wanted, page_numbers, pages, PAGE)
+    steps = gl.max(gl.where(wanted, reach, 0), 0)
+    table, first = _tabulate(page, place, seen, strides, KEYS), -tail_seen.to(gl.int32)
+    tail = (_offset(tail_page, tail_place, strides), strides[1], length % BLOCK)
+    barrier()
+
+    k_tiles = gl.allocate_shared_memory(TYPE, [STAGES, KEYS, SIZE], SWIZZLED)
+    v_tiles = gl.allocate_shared_memory(TYPE, [STAGES, KEYS, SIZE], SWIZZLED)
+    tiles, caches = (k_tiles, v_tiles), (k_cache + kv_head.to(gl.int64) * k_h, v_cache + kv_head.to(gl.int64) * v_h)
+    for early in gl.static_range(STAGES):
+        if first + early < steps:
+            _fetch(tiles, caches, table, tail, first + early, early, COPY)
+        async_commit()
+    async_wait(STAGES)
+    barrier()
+    queries = q_tile.load(LEFT)
+
+    top = gl.full([ROWS], -math.inf, gl.float32, gl.SliceLayout(1, PRODUCT))
+    sums, total = gl.zeros([ROWS, KEYS], gl.float32, PRODUCT), gl.zeros([ROWS, SIZE], gl.float32, PRODUCT)
+    for step in range(first, steps):
+        stage = (step - first) % STAGES
+        visible = _offsets(table, tail, step, gl.SliceLayout(0, PRODUCT))[None, :] >= 0
+        async_wait(STAGES - 1)
+        barrier()
+        scores = mma_v2(queries, k_tiles.index(stage).permute((1, 0)).load(RIGHT), gl.zeros_like(sums))
+        values = v_tiles.index(stage).load(RIGHT)
+        barrier()
+        if step + STAGES < steps:
+            _fetch(tiles, caches, table, tail, step + STAGES, stage, COPY)
+        async_commit()
+        scores = gl.where(visible, scores * (scale * LOG2_E), -math.inf)
+        top, shift, decay = advance(top, gl.max(scores, 1))
+        weights = gl.exp2(scores - shift[:, None])
+        sums = sums * decay[:, None] + weights
+        total = mma_v2(gl.convert_layout(weights.to(TYPE), LEFT), values, total * decay[:, None])
+
+    _, _, tile_head, tile_real = place_of_program(gl.arange(0, ROWS, gl.SliceLayout(1, PRODUCT)), KV_HEADS, GROUP)
+    channel, weight = gl.arange(0, SIZE, gl.SliceLayout(0, PRODUCT)), gl.sum(sums, 1)
+    finish(total, top, weight, row, tile_head, tile_real, channel, output, workspace, o_b, KV_HEADS, GROUP, SIZE)
+
+
+@jit(do_not_specialize=["splits"])
+def qsa_overlapped_merge_kernel(
+    workspace, output, splits, o_b,
+    HEADS: gl.constexpr, SIZE: gl.constexpr, SPLITS: gl.constexpr, CHANNELS: gl.constexpr,
+):  # fmt: skip
+    """Waits on the SMs while the splits run. One warp, whose threads each hold four channels of some of the splits."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [128 // CHANNELS, CHANNELS // 4], [1, 1], [1, 0])
+    split, channel = gl.arange(0, SPLITS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT))
+    wait_for_previous_kernel()
+    merge_splits(workspace, output, splits, o_b, split, channel, HEADS, SIZE, CHANNELS)
+
+
+def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
+    splits = split_count(problem, plan)
+    return Launch(
+        qsa_stream_kernel,
+        (unsplit_programs(problem), splits, 1),
+        (*arguments(problem, t, splits > 1), plan.keys, plan.stages, plan.programs % 2 == 0),
+        {"num_warps": 4, "maxnreg": 255},
+    )
+
+
+def merge(problem: Problem, plan: Plan, t: Any) -> Launch:
+    options = {"num_warps": 1, "launch_pdl": True, "maxnreg": 128}
+    return Launch(qsa_overlapped_merge_kernel, *merge_launch(problem, plan, t), options)

@@ -1,0 +1,122 @@
+"""The public call."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.qsa_sparse_gqa_decode import plan, reference
+from floorline.kernels.runtime.dispatch import Op
+from floorline.kernels.runtime.slot import require_number
+
+MAX_TOKENS = 2**30  # of a row's pages, and of its list; positions are 32-bit
+_HALVES, _INDICES = (torch.bfloat16, torch.float16), (torch.int32, torch.int64)
+_INPUTS = ("q", "k_cache", "v_cache", "page_table", "block_indices", "seq_lens")
+
+
+def qsa_sparse_gqa_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    block_indices: Tensor,
+    seq_lens: Tensor,
+    sm_scale: float | None = None,
+    *,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Attention of each row's newest token over its listed blocks of 4 tokens and its unfinished block.
+
+    With L = `seq_lens[r]`, row r sees the tokens 4j to 4j + 3 for each listed j, and the last L % 4. Token t is in page
+    `page_table[r, t // P]`, at t % P. No other slot of the cache is read, and a row that sees no token gets zeros.
+
+    Args:
+        q: [B, Hq, D], bf16 or fp16; D is at most 256. The result has its shape and dtype.
+        k_cache, v_cache: [pages, P, Hkv, D], of q's dtype, already holding the new token. P is a multiple of 4, and
+            Hq of Hkv.
+        page_table: [B, most pages]. A page number outside the cache, such as -1, hides that page's tokens.
+        block_indices: [B, most blocks], in any order, as `qsa_index_topk` returns them. An entry outside
+            0..L // 4 - 1, such as -1, is skipped wherever it stands. A block that is listed twice counts twice.
+        seq_lens: [B], in tokens, the new one included. A length outside what the row's pages hold is clamped.
+        sm_scale: multiplies the scores. None or 0 means D^-0.5.
+        out: the tensor to write into. Only its first dimension may be strided.
+        workspace: uint8 scratch memory, in place of allocating it. Small batches use some to split their lists.
+
+    Index tensors are int32 or int64. Inputs may have any strides but the last.
+    """
+    return _OP([q, k_cache, v_cache, page_table, block_indices, seq_lens, out, workspace], (sm_scale,))[6]
+
+
+def _check(t: Any) -> None:
+    t.q.require(["B", "Hq", "D"], _HALVES)
+    batch, heads, size = t.q.shape
+    if not 0 < size <= plan.MAX_HEAD_SIZE:
+        raise ValueError(f"q: the head size must be 1 to {plan.MAX_HEAD_SIZE}, got {size}")
+    t.k_cache.require(["pages", "P", "Hkv", size], [t.q.dtype])
+    _, page_size, kv_heads, _ = t.k_cache.shape
+    if not (heads and kv_heads) or heads % kv_heads:
+        raise ValueError(f"k_cache: q's {heads} heads must be a multiple of its {kv_heads}, and neither may be 0")
+    if page_size == 0 or page_size % plan.BLOCK:
+        raise ValueError(f"k_cache: a page must hold whole blocks of {plan.BLOCK} tokens, got {page_size} tokens")
+    t.v_cache.require(t.k_cache.shape, [t.q.dtype])
+    t.page_table.require([batch, "most pages"], _INDICES)
+    t.block_indices.require([batch, "most blocks"], _INDICES)
+    for slot, each in ((t.page_table, page_size), (t.block_indices, plan.BLOCK)):
+        if slot.shape[1] * each > MAX_TOKENS:
+            raise ValueError(f"{slot.name}: a row may span {MAX_TOKENS} tokens, not {slot.shape[1]} times {each}")
+    t.seq_lens.require([batch], _INDICES)
+    if t.sm_scale is not None:
+        require_number("sm_scale", t.sm_scale)
+
+
+def _problem(t: Any) -> plan.Problem:
+    t.output.require(t.q.shape, _HALVES, packed=2)
+    cache, (batch, heads, size) = t.k_cache, t.q.shape
+    reach = sum(count * stride for count, stride in zip(cache.shape[:2], cache.strides, strict=False))
+    aligned = (cache.strides == t.v_cache.strides and reach < 2**35) and not any(
+        slot.misalignment or any(stride % 16 for stride in slot.strides[:-1]) for slot in (t.q, cache, t.v_cache)
+    )
+    return plan.Problem(batch, t.block_indices.shape[1], cache.shape[2], heads // cache.shape[2], size, aligned)
+
+
+def _trial(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+    """Split and whole lists, with tails and more steps than stages."""
+    generator = torch.Generator(device).manual_seed(0)
+    q, cache = (
+        torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+        for shape in ((300, 6, 64), (256, 16, 2, 64))
+    )
+    table, blocks = (torch.rand((300, n), generator=generator, device=device).argsort() for n in (256, 512))
+    lengths = 2047 - 5 * torch.arange(300, device=device)
+    return lambda: tuple(
+        qsa_sparse_gqa_decode(q[:n], cache, cache.flip(1), table[:n], blocks[:n], lengths[:n]) for n in (3, 300)
+    )
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
+    kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
+    merging = [kernels.merge(problem, chosen, t)] if plan.split_count(problem, chosen) > 1 else []
+    return [kernels.attend(problem, chosen, t), *merging]
+
+
+def _reference(t: Any) -> None:
+    t.output.copy_(reference.qsa_sparse_gqa_decode(**{name: getattr(t, name) for name in (*_INPUTS, "sm_scale")}))
+
+
+_OP = Op(
+    name="qsa_sparse_gqa_decode",
+    inputs=dict.fromkeys(_INPUTS, "Tensor"),
+    outputs=("output",),
+    options={"sm_scale": "float?"},
+    in_place=lambda t: {},
+    check=_check,
+    results=lambda t: [(t.q.shape, t.q.dtype)],
+    problem=_problem,
+    planner=plan,
+    launches=_launches,
+    reference=_reference,
+    trial=_trial,
+)

@@ -1,0 +1,13 @@
+from floorline import ops
+from support.examples.example import Example
+from support.kernels import inputs_of
+
+QSA_SPARSE = "qsa_sparse_gqa_decode_qwen38_h24_kv2_d256_topk512_c4"
+
+
+def _build(length, seed, device):
+    sizes = {"num_qo_heads": 3, "num_kv_heads": 1, "head_dim": 64, "topk": 40, "max_pages": 5, "num_pages": 12}
+    return inputs_of(QSA_SPARSE, seed, device, batch_size=length, **sizes)
+
+
+EXAMPLES = (Example("qsa_sparse_gqa_decode", ops.qsa_sparse_gqa_decode, QSA_SPARSE, _build, length=2),)
