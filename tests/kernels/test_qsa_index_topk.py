@@ -17,7 +17,7 @@ every_kernel = pytest.mark.parametrize("chosen", PLANS, ids=lambda p: "portable"
 
 
 def inputs(*lengths, seed=0, **sizes):
-    return exact(lengths, seed, DEVICE, **{"size": 128 if DEVICE.type == "cuda" else 16} | sizes)
+    return exact(lengths, seed, DEVICE, **sizes)
 
 
 def run(arguments, chosen=None, **more):

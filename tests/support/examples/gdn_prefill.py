@@ -2,12 +2,13 @@ import torch
 
 from floorline import ops
 from support.examples.example import Example
-from support.kernels import inputs_of
+from support.kernels import DEVICE, inputs_of
 
 GDN_PREFILL = "gdn_prefill_qk4_v8_d128_k_last"
+SIZE = 128 if DEVICE.type == "cuda" else 24  # the hopper kernels' size where they can run
 
 
-def packed(lengths, seed, device, size=24, heads=(1, 2)):
+def packed(lengths, seed, device, size=SIZE, heads=(1, 2)):
     axes = {"num_q_heads": heads[0], "num_k_heads": heads[0], "num_v_heads": heads[1], "head_size": size}
     counts = {"total_seq_len": sum(lengths), "num_seqs": len(lengths), "len_cu_seqlens": len(lengths) + 1}
     bounds = torch.tensor([0, *lengths], device=device).cumsum(0)
@@ -15,7 +16,7 @@ def packed(lengths, seed, device, size=24, heads=(1, 2)):
 
 
 def _plain(length, seed, device):
-    return packed([length // 3, length - length // 3], seed, device, size=128)
+    return packed([length // 3, length - length // 3], seed, device)
 
 
 def _pooled(length, seed, device):

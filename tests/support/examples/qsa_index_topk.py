@@ -2,12 +2,13 @@ import torch
 
 from floorline import ops
 from support.examples.example import Example
-from support.kernels import generator, inputs_of
+from support.kernels import DEVICE, generator, inputs_of
 
 QSA_INDEX = "qsa_index_topk_decode_qwen38_h4_d128_topk512_c4"
+SIZE = 128 if DEVICE.type == "cuda" else 24  # the hopper kernels' size where they can run
 
 
-def exact(lengths, seed, device, size=128, page_size=16, heads=4, width=None):
+def exact(lengths, seed, device, size=SIZE, page_size=16, heads=4, width=None):
     """Small whole numbers, so that every order of summing gives the same scores, and many are equal."""
     width = width or -(-max(lengths, default=1) // page_size)
     sizes = {"page_size": page_size, "head_dim": size, "num_heads": heads, "max_pages": width, "num_pages": width + 9}

@@ -15,8 +15,7 @@ from typing import Any
 import triton.language as tl
 
 from floorline.kernels.gdn_prefill import plan as planner
-from floorline.kernels.gdn_prefill.plan import Plan, Problem, chunk_slots, workspace_bytes
-from floorline.kernels.gdn_prefill.sequences import (
+from floorline.kernels.gdn_prefill.addressing import (
     UNALIGNED,
     VARYING,
     batch_arguments,
@@ -25,6 +24,7 @@ from floorline.kernels.gdn_prefill.sequences import (
     state_arguments,
     token_arguments,
 )
+from floorline.kernels.gdn_prefill.plan import Plan, Problem, chunk_slots, workspace_bytes
 from floorline.kernels.gdn_prefill.solve import CHUNK, SWIZZLED, load_gates, running_gates, solve
 from floorline.kernels.parts.prefetch import prefetch
 from floorline.kernels.runtime.gluon import (
@@ -193,7 +193,8 @@ def gdn_fused_kernel(
     if first < end:
         shared = (
             (q, k, v, a, b), (q_stride, k_stride, v_stride, a_stride, b_stride), (A_log + head, dt_bias + head),
-            (first, end, live, live | (not IN_PLACE)), parked, handed, new_state, output + half * 64, output_stride, scale,
+            (first, end, live, live | (not IN_PLACE)), parked, handed,
+            new_state, output + half * 64, output_stride, scale,
         )  # fmt: skip
         gl.warp_specialize(
             [(_take_turns, (shared, gl.constexpr(0), POOLED)), (_take_turns, (shared, gl.constexpr(1), POOLED))],
@@ -263,7 +264,6 @@ def _by_length(place, cu_seqlens, tokens, sequences):
     """The sequence at this place when the longest come first: started late, a long one would run on alone."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [gl.num_warps(), 1], [1, 0])
     base = place // RANKED * RANKED
-    own, other = _rows_and_columns(RANKED, RANKED, LAYOUT)
     ONCE: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     index = gl.arange(0, RANKED, ONCE)
     start = boundary(cu_seqlens, gl.minimum(base + index, sequences), tokens)

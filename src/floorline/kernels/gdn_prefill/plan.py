@@ -72,4 +72,4 @@ def workspace_bytes(problem: Problem, plan: Plan) -> int:
 
 
 def longest_with_workspace(problem: Problem, device: Device) -> int:
-    return MAX_SIZE
+    return 0

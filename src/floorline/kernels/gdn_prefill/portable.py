@@ -5,8 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from floorline.kernels.gdn_prefill.plan import Plan, Problem
-from floorline.kernels.gdn_prefill.sequences import (
+from floorline.kernels.gdn_prefill.addressing import (
     UNALIGNED,
     VARYING,
     batch_arguments,
@@ -17,6 +16,7 @@ from floorline.kernels.gdn_prefill.sequences import (
     store_state,
     token_arguments,
 )
+from floorline.kernels.gdn_prefill.plan import Plan, Problem
 from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.launch import Launch
 

@@ -11,7 +11,7 @@ T comes from merging diagonal blocks in pairs, which is exact where a power seri
 with bf16, keys that are alike cost 1% of the result. Blocks up to 16 x 16 stay in one warp's registers.
 """
 
-from floorline.kernels.gdn_prefill.sequences import gates
+from floorline.kernels.gdn_prefill.addressing import gates
 from floorline.kernels.runtime.gluon import (
     barrier,
     fence_async_shared,

@@ -114,4 +114,5 @@ def select(problem: Problem, plan: Plan, t: Any) -> Launch:
     assert group
     arguments = (*selecting_arguments(problem, t), group, planner.held(group))
     options = {"num_warps": plan.selecting_warps, "launch_pdl": problem.capacity > planner.TOP}
+    options["maxnreg"] = 2048 // plan.selecting_warps
     return Launch(qsa_radix_select_kernel, (problem.length, 1, 1), arguments, options)

@@ -78,4 +78,4 @@ def workspace_bytes(problem: Problem, plan: Plan) -> int:
 
 
 def longest_with_workspace(problem: Problem, device: Device) -> int:
-    return 2**31
+    return 0

@@ -4,7 +4,7 @@ A pass counts the values of one range into up to 2048 bins and narrows the range
 ends once that whole bin is needed, which takes two passes for most rows and three at most. Only counts go through
 atomics, and places come from a prefix sum, so the result does not depend on timing.
 
-Gluon has no atomics on shared memory, so this memory is declared and reached in PTX. Tiles are [threads, values of each].
+Gluon has no atomics on shared memory, so this memory is declared and reached in PTX. A tile has a row per thread.
 """
 
 from floorline.kernels.qsa_index_topk.addressing import TOP
