@@ -24,8 +24,8 @@ ON_HOPPER = facts(DEVICE).sm == (9, 0)
 SIZE = 128 if ON_HOPPER else 32
 PER_TOKEN = ("q", "k", "v", "a", "b")
 HOPPER_PLANS = [plan.FUSED, plan.Plan("hopper", 64, 64, 3), plan.Plan("hopper", 64, 64, 2, longest_first=True)]
-PLANS = [*HOPPER_PLANS, plan.Plan("triton", 16, 32, 0)] if ON_HOPPER else [None]
-every_kernel = pytest.mark.parametrize("chosen", PLANS, ids=lambda p: f"{p.implementation}{p.stages}" if p else "")
+PLANS = [*HOPPER_PLANS, plan.Plan("triton", 16, 32, 0)] if ON_HOPPER else [plan.Plan("triton", 64, 32, 0)]
+every_kernel = pytest.mark.parametrize("chosen", PLANS, ids=lambda p: f"{p.implementation}{p.stages}")
 
 
 def inputs(*lengths, seed=0, size=SIZE, heads=(1, 2)):

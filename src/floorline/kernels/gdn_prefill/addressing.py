@@ -41,31 +41,11 @@ def gates(step, strength, log_rate, bias, real):
     return tl.where(real, tl.where(log2_decay < -80.0, -80.0, log2_decay), 0.0), tl.where(real, beta, 0.0)
 
 
-@triton.jit
-def store_state(new_state, stride, cell, inside, values, sequence, slot, kept, IN_PLACE: tl.constexpr):
-    """Unless it is `kept`, a state stays as it was in place, and is zeros elsewhere."""
-    if IN_PLACE:
-        tl.store(new_state + slot * stride + cell, values, inside & kept)
-    else:
-        tl.store(new_state + sequence.to(tl.int64) * stride + cell, tl.where(kept, values, 0.0), inside)
-
-
-def scale_of(problem: Problem, t: Any) -> float:
-    return float(t.scale or problem.key_size**-0.5)
-
-
-def token_arguments(t: Any) -> tuple[Any, ...]:
-    """From `q` to `b_stride`."""
-    return (t.q, t.k, t.A_log, t.a, t.dt_bias, t.b, *(slot.strides[0] for slot in (t.q, t.k, t.a, t.b)))
-
-
-def state_arguments(t: Any) -> tuple[Any, ...]:
-    """From `state` to `output_stride`."""
-    strided = (t.state, t.state_indices, t.new_state, t.output)
-    return (*strided, t.state.shape[0] if t.state else 0, *(slot.strides[0] if slot else 0 for slot in strided))
-
-
-def batch_arguments(problem: Problem, t: Any) -> tuple[Any, ...]:
-    """From `cu_seqlens` to `GROUP`."""
-    heads = problem.value_heads
-    return (t.cu_seqlens, problem.length, problem.sequences, scale_of(problem, t), heads, heads // t.q.shape[1])
+def arguments(problem: Problem, t: Any) -> tuple[Any, ...]:
+    """From `q` to `IN_PLACE`."""
+    strided = (t.q, t.k, t.v, t.a, t.b, t.state, t.state_indices, t.new_state, t.output)
+    return (
+        *(*strided, *(slot.strides[0] if slot else 0 for slot in strided), t.A_log, t.dt_bias, t.cu_seqlens),
+        *(problem.length, problem.sequences, t.state.shape[0] if t.state else 0, float(t.scale or problem.key_size**-0.5)),
+        *(problem.value_heads, problem.value_heads // t.q.shape[1], t.inplace),
+    )

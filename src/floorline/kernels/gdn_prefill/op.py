@@ -53,7 +53,7 @@ def gdn_prefill(
         inplace: write the new states over the old ones and return `state` itself. An empty sequence leaves its slot
             untouched, and the others' slots must be distinct. Otherwise no input changes.
         out: `output`, or `(output, new_state)`, to write into.
-        workspace: uint8 scratch memory, in place of allocating it: about 260 Hv (T + 64 N) bytes.
+        workspace: uint8 scratch memory, which no plan needs at present.
 
     The first dimension may have any stride, so views of a packed projection or of a padded pool are read in place.
     The others must be contiguous.
@@ -87,8 +87,10 @@ def _check(t: Any) -> None:
     t.cu_seqlens.require(["N + 1"], _INDICES)
     if (sequences := t.cu_seqlens.shape[0] - 1) < 0:
         raise ValueError("cu_seqlens: needs one entry more than there are sequences, got none")
-    if (size := (tokens + plan.CHUNK * sequences) * value_heads) > plan.MAX_SIZE:
-        raise ValueError(f"v: Hv (T + {plan.CHUNK} N) may be at most {plan.MAX_SIZE}, got {size}")
+    if tokens > plan.MAX_TOKENS:
+        raise ValueError(f"q: a call may have at most {plan.MAX_TOKENS} tokens, got {tokens}")
+    if sequences * value_heads * value_size > plan.MAX_ROWS:
+        raise ValueError(f"cu_seqlens: {sequences} states have more than the {plan.MAX_ROWS} rows that a call may have")
     if t.state_indices:
         t.state_indices.require([sequences], _INDICES, packed=0)
     if t.state:
@@ -109,7 +111,7 @@ def _problem(t: Any) -> plan.Problem:
     t.output.require(t.v.shape, FLOATS, packed=2)
     t.new_state.require(t.new_state.shape, FLOATS, packed=3)
     wide = filter(None, (t.q, t.k, t.v, t.state, t.output, t.new_state))
-    aligned = not any(slot.misalignment or slot.strides[0] % 16 or slot.strides[0] == 0 for slot in wide)
+    aligned = not any(slot.misalignment or slot.strides[0] % 16 for slot in wide)
     tokens, value_heads, value_size = t.v.shape
     return plan.Problem(tokens, t.cu_seqlens.shape[0] - 1, value_heads, value_size, t.k.shape[2], aligned)
 
@@ -131,7 +133,7 @@ def _trial(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
 
 def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
     kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
-    return kernels.launches(problem, chosen, t) if problem.sequences else []
+    return [kernels.launch(problem, chosen, t)]
 
 
 def _reference(t: Any) -> None:

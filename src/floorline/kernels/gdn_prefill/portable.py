@@ -5,17 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from floorline.kernels.gdn_prefill.addressing import (
-    UNALIGNED,
-    VARYING,
-    batch_arguments,
-    boundary,
-    gates,
-    slot_of,
-    state_arguments,
-    store_state,
-    token_arguments,
-)
+from floorline.kernels.gdn_prefill.addressing import UNALIGNED, VARYING, arguments, boundary, gates, slot_of
 from floorline.kernels.gdn_prefill.plan import Plan, Problem
 from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.launch import Launch
@@ -35,9 +25,10 @@ def _inverse(lower, i, j, CHUNK: tl.constexpr):
 
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=UNALIGNED)
 def gdn_prefill_kernel(
-    q, k, A_log, a, dt_bias, b, q_stride, k_stride, a_stride, b_stride, v, v_stride,
-    state, indices, new_state, output, slots, state_stride, index_stride, new_state_stride, output_stride,
-    cu_seqlens, tokens, sequences, scale, HEADS: tl.constexpr, GROUP: tl.constexpr, IN_PLACE: tl.constexpr,
+    q, k, v, a, b, state, indices, new_state, output,
+    q_stride, k_stride, v_stride, a_stride, b_stride, state_stride, index_stride, new_state_stride, output_stride,
+    A_log, dt_bias, cu_seqlens, tokens, sequences, slots, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, IN_PLACE: tl.constexpr,
     V: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     TILES: tl.constexpr = (V + ROWS - 1) // ROWS
@@ -76,13 +67,16 @@ def gdn_prefill_kernel(
             output + token * output_stride + head * V + row, tl.where(live, scale * result, 0.0), real & row_inside
         )
         carried = tl.dot(keys.T, (updates * tl.exp2(last - total)).to(TYPE), carried * tl.exp2(last))
-    store_state(new_state, new_state_stride, cell, inside, carried, sequence, slot, live & (first < end), IN_PLACE)
+
+    kept = live & (first < end)
+    if IN_PLACE:
+        tl.store(new_state + slot * new_state_stride + cell, carried, inside & kept)
+    else:
+        tl.store(new_state + sequence.to(tl.int64) * new_state_stride + cell, tl.where(kept, carried, 0.0), inside)
 
 
-def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
-    arguments = (
-        *(*token_arguments(t), t.v, t.v.strides[0], *state_arguments(t), *batch_arguments(problem, t), t.inplace),
-        *(problem.value_size, problem.key_size, max(16, next_power_of_2(problem.key_size)), plan.rows, plan.chunk),
-    )
+def launch(problem: Problem, plan: Plan, t: Any) -> Launch:
+    sizes = (problem.value_size, problem.key_size, max(16, next_power_of_2(problem.key_size)), plan.rows, plan.chunk)
     grid = (problem.sequences * problem.value_heads * ceil_div(problem.value_size, plan.rows), 1, 1)
-    return [Launch(gdn_prefill_kernel, grid, arguments, {"num_warps": 8, "num_stages": 1, "maxnreg": 255})]
+    options = {"num_warps": plan.warps, "num_stages": plan.stages, "maxnreg": 255}
+    return Launch(gdn_prefill_kernel, grid, (*arguments(problem, t), *sizes), options)
