@@ -23,9 +23,15 @@ from floorline.trace.models import Definition
 ON_HOPPER = facts(DEVICE).sm == (9, 0)
 SIZE = 128 if ON_HOPPER else 32
 PER_TOKEN = ("q", "k", "v", "a", "b")
-HOPPER_PLANS = [plan.FUSED, plan.Plan("hopper", 64, 64, 3), plan.Plan("hopper", 64, 64, 2, longest_first=True)]
-PLANS = [*HOPPER_PLANS, plan.Plan("triton", 16, 32, 0)] if ON_HOPPER else [plan.Plan("triton", 64, 32, 0)]
-every_kernel = pytest.mark.parametrize("chosen", PLANS, ids=lambda p: f"{p.implementation}{p.stages}")
+PLANS = {"portable": plan.Plan("triton", 16 if DEVICE.type == "cuda" else 64, 32)}
+if ON_HOPPER:
+    PLANS |= {
+        "by-columns": plan.Plan("hopper", 16, 16),
+        "by-columns-ahead": plan.Plan("hopper", 16, 16, solved_ahead=True),
+        "by-rows": plan.Plan("hopper", 16, 128, longest_first=True),
+        "by-rows-ahead": plan.Plan("hopper", 16, 64, solved_ahead=True, longest_first=True),
+    }
+every_kernel = pytest.mark.parametrize("chosen", PLANS.values(), ids=PLANS)
 
 
 def inputs(*lengths, seed=0, size=SIZE, heads=(1, 2)):
@@ -209,7 +215,7 @@ def test_the_check_rejects_a_state_that_is_dropped_between_chunks_and_a_lost_las
         (lambda t: {"state": None, "inplace": True}, "state: is None"),
         (lambda t: {"q": t["q"].repeat(1, 1, 9)}, "q: needs at least one head of size 1 to 256"),
         (lambda t: {name: t[name].repeat(1, 3, 1) for name in "qk"}, "v: needs a multiple of q's 3 heads"),
-        (lambda t: {name: t[name][:1].expand(2**29, *t[name].shape[1:]) for name in PER_TOKEN}, "v: .* at most"),
+        (lambda t: {name: t[name][:1].expand(2**30, *t[name].shape[1:]) for name in PER_TOKEN}, "q: .* at most"),
         (lambda t: {"scale": math.inf}, "scale: must be finite"),
     ],
 )
@@ -219,9 +225,9 @@ def test_bad_arguments_are_named(change, message):
         ops.gdn_prefill(**arguments | change(arguments))
 
 
-def test_short_batches_take_one_kernel_and_no_workspace():
-    short, long = (plan.Problem(tokens, 1, 8, 128, 128, True) for tokens in (100, 4096))
-    assert plan.default(short, H100) == plan.FUSED
-    assert plan.workspace_bytes(short, plan.FUSED) == 0
-    assert plan.workspace_bytes(long, plan.default(long, H100)) == 260 * 8 * (4096 + 64)
+def test_short_batches_take_one_kernel_and_few_sequences_are_cut_finely():
+    short, long, many = (plan.Problem(*sizes, 8, 128, 128, True) for sizes in ((100, 1), (4096, 1), (8192, 50)))
+    assert [plan.default(each, H100).rows for each in (short, long, many)] == [16, 16, 128]
+    needs = [plan.workspace_bytes(each, plan.default(each, H100)) for each in (short, long, many)]
+    assert needs == [0, 68 * 8 * (4096 + 64), 0]
     assert plan.default(long, A100).implementation == "triton"

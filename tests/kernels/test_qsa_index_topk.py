@@ -12,7 +12,7 @@ from floorline.hardware.device import H100
 from floorline.kernels.qsa_index_topk import plan, reference
 from floorline.kernels.qsa_index_topk.cases import judge, row_fault
 
-PLANS = [None, plan.Plan("triton", 64, 4, 64, 16)] if DEVICE.type == "cuda" else [None]
+PLANS = [None, plan.Plan("triton", 64, 64)] if DEVICE.type == "cuda" else [None]
 every_kernel = pytest.mark.parametrize("chosen", PLANS, ids=lambda p: "portable" if p else "default")
 
 

@@ -41,11 +41,15 @@ def gates(step, strength, log_rate, bias, real):
     return tl.where(real, tl.where(log2_decay < -80.0, -80.0, log2_decay), 0.0), tl.where(real, beta, 0.0)
 
 
+def scale_of(problem: Problem, t: Any) -> float:
+    return float(t.scale or problem.key_size**-0.5)
+
+
 def arguments(problem: Problem, t: Any) -> tuple[Any, ...]:
     """From `q` to `IN_PLACE`."""
     strided = (t.q, t.k, t.v, t.a, t.b, t.state, t.state_indices, t.new_state, t.output)
     return (
         *(*strided, *(slot.strides[0] if slot else 0 for slot in strided), t.A_log, t.dt_bias, t.cu_seqlens),
-        *(problem.length, problem.sequences, t.state.shape[0] if t.state else 0, float(t.scale or problem.key_size**-0.5)),
+        *(problem.length, problem.sequences, t.state.shape[0] if t.state else 0, scale_of(problem, t)),
         *(problem.value_heads, problem.value_heads // t.q.shape[1], t.inplace),
     )

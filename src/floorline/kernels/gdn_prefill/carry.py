@@ -10,48 +10,65 @@ from floorline.kernels.gdn_prefill.tiles import along, as_left, load_tile, store
 from floorline.kernels.runtime.gluon import barrier, gl, jit, mbarrier, mma_v2
 
 NARROW = gl.constexpr(gl.SwizzledSharedLayout(8, 4, 2, [1, 0]))  # for rows of 32 bytes
+_TRANSPOSE = gl.constexpr("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;")
 
 
 @jit
-def _chunk_of(buffers, stage, INDEX: gl.constexpr):
-    return buffers.index(stage).slice(INDEX * CHUNK, CHUNK)
+def _chunk_of(ring, stage, INDEX: gl.constexpr):
+    return [buffers.index(stage).slice(INDEX * CHUNK, CHUNK) for buffers in ring[:6]]
 
 
 @jit
-def _advance(carried, ring, stage, exchange, scale, INDEX: gl.constexpr):
-    """The state after one chunk, and the chunk's output. With an `exchange`, each warp has a term of that."""
-    queries, keys, values, into_state, into_output, decays, _, _ = ring
+def _by_token(decays, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
+    return gl.expand_dims(decays.load(gl.SliceLayout(0, gl.SliceLayout(3 - AXIS, LAYOUT)))[None, :], 3 - AXIS)
+
+
+@jit
+def _term(exchange, like, WARP: gl.constexpr):
+    LAYOUT: gl.constexpr = like.type.layout
+    return load_tile(exchange.slice(WARP * like.shape[1], like.shape[1]), LAYOUT, None)
+
+
+@jit
+def _advance_columns(carried, chunk, exchange, scale):
+    """The state after a chunk, and each warp's term of its output [tokens, rows]."""
+    queries, keys, values, into_state, into_output, decays = chunk
     ROWS: gl.constexpr = carried.shape[1]
-    TYPE: gl.constexpr = keys.dtype
     SUMS: gl.constexpr = carried.type.layout
     LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, SUMS, 2)
-    SPLIT: gl.constexpr = exchange is not None
-    key, decay = _chunk_of(keys, stage, INDEX), _chunk_of(decays, stage, INDEX)
-    rounded = carried.to(TYPE)
-    recalled = mma_v2(as_left(rounded), load_tile(key.permute((1, 0)), RIGHT, 0 if SPLIT else None), zeros(ROWS, CHUNK))
-    across = -decay.load(gl.SliceLayout(0, gl.SliceLayout(1, SUMS)))[None, :][:, None, :]
-    down = scale * decay.load(gl.SliceLayout(0, gl.SliceLayout(2, SUMS)))[None, :][:, :, None]
-    last = decay.slice(CHUNK - 1, 1).load(gl.SliceLayout(0, gl.SliceLayout(1, SUMS)))[None, :][:, None, :]
-    wanted = load_tile(_chunk_of(values, stage, INDEX).permute((1, 0)), SUMS, None if SPLIT else 0)
-    query = load_tile(_chunk_of(queries, stage, INDEX), LEFT, 1 if SPLIT else None)
-    to_state = load_tile(_chunk_of(into_state, stage, INDEX).permute((1, 0)), RIGHT, None)
-    to_output = load_tile(_chunk_of(into_output, stage, INDEX), LEFT, None)
-    written = load_tile(key, RIGHT, 1 if SPLIT else None)
+    rounded = carried.to(keys.dtype)
+    recalled = mma_v2(as_left(rounded), load_tile(keys.permute((1, 0)), RIGHT, 0), zeros(ROWS, CHUNK))
+    across, down, last = _by_token(decays, 2, SUMS), _by_token(decays, 1, SUMS), decays.slice(CHUNK - 1, 1)
+    last, wanted = _by_token(last, 2, SUMS), load_tile(values.permute((1, 0)), SUMS, None)
+    to_state, to_output = load_tile(into_state.permute((1, 0)), RIGHT, None), load_tile(into_output, LEFT, None)
+    query, key = load_tile(queries, LEFT, 1), load_tile(keys, RIGHT, 1)
+    store_tile(exchange, recalled * across)
+    barrier()
+    low = _term(exchange, wanted, 0) + _term(exchange, wanted, 1)
+    residuals = wanted - (low + (_term(exchange, wanted, 2) + _term(exchange, wanted, 3)))
     result = mma_v2(query, transposed_as_right(rounded), zeros(CHUNK, ROWS))
-    if SPLIT:
-        store_tile(exchange[INDEX], recalled * across)
-        barrier()
-        terms = (
-            load_tile(exchange[INDEX].slice(0, ROWS), SUMS, None) + load_tile(exchange[INDEX].slice(ROWS, ROWS), SUMS, None),
-            load_tile(exchange[INDEX].slice(2 * ROWS, ROWS), SUMS, None) + load_tile(exchange[INDEX].slice(3 * ROWS, ROWS), SUMS, None),
-        )
-        residuals = terms[0] + terms[1] + wanted
-    else:
-        residuals = (wanted.to(gl.float32) + recalled * across).to(TYPE)
     updates = mma_v2(as_left(residuals), to_state, zeros(ROWS, CHUNK))
-    carried = mma_v2(as_left(updates.to(TYPE)), written, carried * last)
-    return carried, mma_v2(to_output, transposed_as_right(residuals), result * down)
+    carried = mma_v2(as_left(updates.to(keys.dtype)), key, carried * last)
+    return carried, mma_v2(to_output, transposed_as_right(residuals), result * (scale * down))
+
+
+@jit
+def _advance_rows(carried, chunk, scale):
+    """The state after a chunk, and its output [rows, tokens] with every 8 x 8 block transposed."""
+    queries, keys, values, into_state, into_output, decays = chunk
+    SUMS: gl.constexpr = carried.type.layout
+    RIGHT: gl.constexpr = gl.DotOperandLayout(1, SUMS, 2)
+    TYPE: gl.constexpr = keys.dtype
+    rounded, empty = as_left(carried.to(TYPE)), zeros(carried.shape[1], CHUNK)
+    recalled = mma_v2(rounded, load_tile(keys.permute((1, 0)), RIGHT, None), empty)
+    result = mma_v2(rounded, load_tile(queries.permute((1, 0)), RIGHT, None), empty)
+    decay, last = _by_token(decays, 2, SUMS), _by_token(decays.slice(CHUNK - 1, 1), 2, SUMS)
+    residuals = as_left((load_tile(values.permute((1, 0)), SUMS, 0).to(gl.float32) - decay * recalled).to(TYPE))
+    updates = mma_v2(residuals, load_tile(into_state.permute((1, 0)), RIGHT, None), empty)
+    result = mma_v2(residuals, load_tile(into_output.permute((1, 0)), RIGHT, None), result * (scale * decay))
+    carried = mma_v2(as_left(updates.to(TYPE)), load_tile(keys, RIGHT, None), carried * last)
+    return carried, gl.inline_asm_elementwise(_TRANSPOSE, "=r,r", [result.to(TYPE)], keys.dtype, False, 2)
 
 
 @jit
@@ -73,7 +90,7 @@ def carry_rounds(ring, state, new_state, output, output_stride, span, scale, SPL
     TYPE: gl.constexpr = ring[0].dtype
     ROWS: gl.constexpr = ring[2].shape[2] // (1 if SPLIT else WARPS)
     COLUMNS: gl.constexpr = SIZE // (WARPS if SPLIT else 1)
-    solved, free, carried = ring[6], ring[7], zeros(ROWS, COLUMNS)
+    ready, free, carried = ring[6], ring[7], zeros(ROWS, COLUMNS)
     SUMS: gl.constexpr = carried.type.layout
     warp, kept = along(WARPS, 0, SUMS), live if POOLED else True
     cell = warp * (COLUMNS if SPLIT else ROWS * SIZE) + along(ROWS, 1, SUMS) * SIZE + along(COLUMNS, 2, SUMS)
@@ -82,19 +99,25 @@ def carry_rounds(ring, state, new_state, output, output_stride, span, scale, SPL
     if SPLIT:
         # A buffer for each chunk of a round, so that one barrier a chunk is enough.
         exchange = (_exchange(TYPE, ROWS), _exchange(TYPE, ROWS), _exchange(TYPE, ROWS), _exchange(TYPE, ROWS))
-        terms = gl.allocate_shared_memory(gl.float32, [4 * ROUND, ROWS], gl.SwizzledSharedLayout(8, 32 // ROWS, ROWS // 8, [1, 0]))
+        terms = gl.allocate_shared_memory(
+            gl.float32, [4 * ROUND, ROWS], gl.SwizzledSharedLayout(8, 32 // ROWS, ROWS // 8, [1, 0])
+        )
 
     for turn in range(gl.cdiv(end - first, ROUND)):
         start, stage = first + turn * ROUND, turn % STAGES
-        mbarrier.wait(solved.index(stage), turn // STAGES % 2)
+        mbarrier.wait(ready.index(stage), turn // STAGES % 2)
         for i in gl.static_range(4):
             if i == 0 or start + i * CHUNK < end:
                 if SPLIT:
-                    carried, result = _advance(carried, ring, stage, exchange, scale, i)
+                    carried, result = _advance_columns(carried, _chunk_of(ring, stage, i), exchange[i], scale)
                     store_tile(terms.slice(i * 4 * CHUNK, 4 * CHUNK), result)
                 else:
-                    carried, result = _advance(carried, ring, stage, None, scale, i)
-                    token, row = start + i * CHUNK + along(CHUNK, 1, SUMS), warp * ROWS + along(ROWS, 2, SUMS)
+                    carried, result = _advance_rows(carried, _chunk_of(ring, stage, i), scale)
+                    down, across = along(ROWS, 1, SUMS), along(CHUNK, 2, SUMS)
+                    token, row = (
+                        start + i * CHUNK + across // 8 * 8 + down % 8,
+                        warp * ROWS + down // 8 * 8 + across % 8,
+                    )
                     _store_output(output, output_stride, token, row, result, end, kept)
         barrier()
         mbarrier.arrive(free.index(stage))

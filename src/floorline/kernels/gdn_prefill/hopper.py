@@ -1,25 +1,54 @@
-"""The chunked form in one kernel, with chunks of 16 tokens. A program carries some rows of one head's state.
+"""The chunked form, with chunks of 16 tokens in rounds of four. A program carries some rows of one head's state.
 
 Only the state's pass is serial, and most batches are too small to hide it, so the kernel is built for that path's
-latency. Four warps load and solve a round of four chunks, while the others carry the state through the round before.
+latency. Four warps load and solve a round while four more carry the state through the round before. The solves take
+a third to a half of the SM's cycles, so for long sequences a kernel of their own does them first, all at once.
 
-    solved[s]   the solving warps arrive when a stage's tokens and matrices are in place; the carrying warps wait
-    free[s]     the carrying warps arrive when they have finished with it; the solving warps wait
+    ready[s]   the feeding warps arrive when a stage's tokens and solves are in place; the carrying warps wait
+    free[s]    the carrying warps arrive when they have finished with it; the feeding warps wait
 """
 
 from typing import Any
 
-from floorline.kernels.gdn_prefill import plan as planner
-from floorline.kernels.gdn_prefill.addressing import UNALIGNED, VARYING, arguments, boundary, slot_of
+from floorline.kernels.gdn_prefill.addressing import UNALIGNED, VARYING, arguments, boundary, scale_of, slot_of
 from floorline.kernels.gdn_prefill.carry import carry_rounds
-from floorline.kernels.gdn_prefill.plan import Plan, Problem
-from floorline.kernels.gdn_prefill.solve import CHUNK, ROUND, solve_rounds
+from floorline.kernels.gdn_prefill.feed import SIZE, feed_rounds, new_stages, solve_ahead
+from floorline.kernels.gdn_prefill.plan import Plan, Problem, program_count, round_slots
+from floorline.kernels.gdn_prefill.solve import CHUNK, ROUND
 from floorline.kernels.parts.prefetch import prefetch
-from floorline.kernels.runtime.gluon import gl, jit, mbarrier
+from floorline.kernels.runtime.gluon import gl, jit, mbarrier, release_next_kernel
 from floorline.kernels.runtime.launch import Launch
 
-SIZE = gl.constexpr(planner.HOPPER_SIZE)
+STAGES = gl.constexpr(4)  # with 128 rows, a fifth exceeds shared memory
 RANKED = gl.constexpr(64)  # sequences are ordered by length within runs of this many
+
+
+@jit
+def _owner(round_slot, cu_seqlens, tokens, sequences):
+    """The last sequence whose rounds start at or before this slot. Every warp searches by itself."""
+    owner = 0
+    for base in range(1, sequences, 64):
+        sequence = base + gl.arange(0, 64, gl.BlockedLayout([2], [32], [4], [0]))
+        start = boundary(cu_seqlens, gl.minimum(sequence, sequences), tokens)
+        owner += gl.sum(((sequence < sequences) & (start // ROUND + sequence <= round_slot)).to(gl.int32), 0)
+    return owner
+
+
+@jit(do_not_specialize=("a_stride", "b_stride", "tokens", "sequences"), do_not_specialize_on_alignment=UNALIGNED[:-1])
+def gdn_solve_kernel(
+    q, k, a, b, q_stride, k_stride, a_stride, b_stride, A_log, dt_bias, cu_seqlens, workspace, tokens, sequences, scale,
+    HEADS: gl.constexpr, GROUP: gl.constexpr,
+):  # fmt: skip
+    release_next_kernel()
+    round_slot, head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
+    log_rate, bias = gl.load(A_log + head), gl.load(dt_bias + head)
+    sequence = _owner(round_slot, cu_seqlens, tokens, sequences)
+    first, end = boundary(cu_seqlens, sequence, tokens), boundary(cu_seqlens, sequence + 1, tokens)
+    start = first + (round_slot - sequence - first // ROUND) * ROUND
+    if (first <= start) & (start < end):
+        sources = (q + head // GROUP * SIZE, k + head // GROUP * SIZE, None, a + head, b + head)
+        strides = (q_stride, k_stride, None, a_stride, b_stride)
+        solve_ahead(workspace, gl.program_id(0).to(gl.int64), sources, strides, log_rate, bias, start, end, scale)
 
 
 @jit
@@ -31,7 +60,7 @@ def _by_length(place, cu_seqlens, tokens, sequences):
     index = gl.arange(0, RANKED, ONCE)
     start = boundary(cu_seqlens, gl.minimum(base + index, sequences), tokens)
     end = boundary(cu_seqlens, gl.minimum(base + index + 1, sequences), tokens)
-    order = gl.maximum(end - start, 0) // CHUNK * RANKED - index  # distinct, and lowest for those past the last
+    order = gl.maximum(end - start, 0) // ROUND * RANKED - index  # distinct, and lowest for those past the last
     orders = gl.allocate_shared_memory(gl.int32, [RANKED], gl.SwizzledSharedLayout(1, 1, 1, [0]), order)
     ahead = orders.load(gl.SliceLayout(0, LAYOUT))[None, :] > orders.load(gl.SliceLayout(1, LAYOUT))[:, None]
     rank = gl.sum(ahead.to(gl.int32), 1)
@@ -48,20 +77,13 @@ def _prefetch_first_tokens(sources, strides, tokens):
             prefetch(sources[i] + token * strides[i] + SIZE // 2)
 
 
-@jit
-def _rounds(TYPE: gl.constexpr, STAGES: gl.constexpr, WIDTH: gl.constexpr):
-    LANES: gl.constexpr = min(8, WIDTH // 8)
-    return gl.allocate_shared_memory(TYPE, [STAGES, ROUND, WIDTH], gl.SwizzledSharedLayout(8, 8 // LANES, LANES, [1, 0]))
-
-
-@jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=UNALIGNED)
+@jit(do_not_specialize=(*VARYING, "longest_first"), do_not_specialize_on_alignment=UNALIGNED)
 def gdn_pipelined_kernel(
     q, k, v, a, b, state, indices, new_state, output,
     q_stride, k_stride, v_stride, a_stride, b_stride, state_stride, index_stride, new_state_stride, output_stride,
     A_log, dt_bias, cu_seqlens, tokens, sequences, slots, scale,
     HEADS: gl.constexpr, GROUP: gl.constexpr, IN_PLACE: gl.constexpr,
-    ROWS: gl.constexpr, WARPS: gl.constexpr, STAGES: gl.constexpr, SPLIT: gl.constexpr, LONGEST_FIRST: gl.constexpr,
-    REGISTERS: gl.constexpr,
+    workspace, share, longest_first, ROWS: gl.constexpr, SPLIT: gl.constexpr, REGISTERS: gl.constexpr,
 ):  # fmt: skip
     TYPE: gl.constexpr = q.dtype.element_ty
     TILES: gl.constexpr = SIZE // ROWS
@@ -69,49 +91,62 @@ def gdn_pipelined_kernel(
     sequence, tile = gl.program_id(0) // (TILES * HEADS), gl.program_id(0) % (TILES * HEADS)
     head = tile // TILES
     sources = (q + head // GROUP * SIZE, k + head // GROUP * SIZE, v + tile * ROWS, a + head, b + head)
-    strides = (q_stride, k_stride, v_stride, a_stride, b_stride)
-    if LONGEST_FIRST:
+    strides, parameters = (q_stride, k_stride, v_stride, a_stride, b_stride), (A_log + head, dt_bias + head)
+    if not SPLIT and longest_first != 0:
         sequence = _by_length(sequence, cu_seqlens, tokens, sequences)
-    elif tokens > 0:
+    elif workspace is None and tokens > 0:
         prefetch(cu_seqlens + sequence)
-        prefetch(A_log + head)
-        prefetch(dt_bias + head)
+        prefetch(parameters[0])
+        prefetch(parameters[1])
         _prefetch_first_tokens(sources, strides, tokens)
     first, end = boundary(cu_seqlens, sequence, tokens), boundary(cu_seqlens, sequence + 1, tokens)
     slot, live = slot_of(sequence, indices, index_stride, slots)
 
-    solved = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    ready = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(STAGES):
-        mbarrier.init(solved.index(i), count=1)
+        mbarrier.init(ready.index(i), count=1)
         mbarrier.init(free.index(i), count=1)
     ring = (
-        _rounds(TYPE, STAGES, SIZE),
-        _rounds(TYPE, STAGES, SIZE),
-        _rounds(TYPE, STAGES, ROWS),
-        _rounds(TYPE, STAGES, CHUNK),
-        _rounds(TYPE, STAGES, CHUNK),
+        new_stages(TYPE, STAGES, SIZE),
+        new_stages(TYPE, STAGES, SIZE),
+        new_stages(TYPE, STAGES, ROWS),
+        new_stages(TYPE, STAGES, CHUNK),
+        new_stages(TYPE, STAGES, CHUNK),
         gl.allocate_shared_memory(gl.float32, [STAGES, ROUND], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        solved,
+        ready,
         free,
     )
     if state is not None:
         state += slot * state_stride + tile * ROWS * SIZE
     new_state += (slot if IN_PLACE else sequence.to(gl.int64)) * new_state_stride + tile * ROWS * SIZE
     span = (first, end, live, (live & (first < end)) | (not IN_PLACE))
-    share = scale * (1 / WARPS if SPLIT else 1.0)  # warps that split the columns each add `into_output`'s product
+    entry = (first // ROUND + sequence).to(gl.int64) * HEADS + head
     gl.warp_specialize(
         [
-            (solve_rounds, (ring, sources, strides, A_log + head, dt_bias + head, first, end, share)),
+            (feed_rounds, (ring, sources, strides, parameters, workspace, entry, first, end, share, HEADS)),
             (carry_rounds, (ring, state, new_state, output + tile * ROWS, output_stride, span, scale, SPLIT, POOLED)),
         ],
-        [WARPS],
+        [4],
         [REGISTERS],
     )
 
 
-def launch(problem: Problem, plan: Plan, t: Any) -> Launch:
-    registers = 168 if plan.warps == 8 else 240
-    tiling = (plan.rows, plan.warps, plan.stages, plan.rows < 16 * plan.warps, plan.longest_first, registers)
-    grid = (problem.sequences * problem.value_heads * SIZE.value // plan.rows, 1, 1)
-    return Launch(gdn_pipelined_kernel, grid, (*arguments(problem, t), *tiling), {"num_warps": 4, "maxnreg": registers})
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
+    split, registers = plan.rows < 64, 168 if plan.rows <= 64 else 240
+    # Warps that split the columns each add the whole product with `into_output`.
+    share = scale_of(problem, t) / (4 if split else 1)
+    own = (t.workspace if plan.solved_ahead else None, share, int(plan.longest_first), plan.rows, split, registers)
+    options = {"num_warps": 4, "maxnreg": registers, "launch_pdl": plan.solved_ahead}
+    carrying = Launch(
+        gdn_pipelined_kernel, (program_count(problem, plan.rows), 1, 1), (*arguments(problem, t), *own), options
+    )
+    if not (plan.solved_ahead and problem.sequences):
+        return [carrying]
+    read, heads = (t.q, t.k, t.a, t.b), problem.value_heads
+    solving = (
+        *(*read, *(slot.strides[0] for slot in read), t.A_log, t.dt_bias, t.cu_seqlens, t.workspace),
+        *(problem.length, problem.sequences, share, heads, heads // t.q.shape[1]),
+    )
+    grid = (round_slots(problem) * heads, 1, 1)
+    return [Launch(gdn_solve_kernel, grid, solving, {"num_warps": 4, "maxnreg": 96}), carrying]

@@ -53,7 +53,7 @@ def gdn_prefill(
         inplace: write the new states over the old ones and return `state` itself. An empty sequence leaves its slot
             untouched, and the others' slots must be distinct. Otherwise no input changes.
         out: `output`, or `(output, new_state)`, to write into.
-        workspace: uint8 scratch memory, which no plan needs at present.
+        workspace: uint8 scratch memory, in place of allocating it. A few long sequences use 68 Hv (T + 64 N) bytes.
 
     The first dimension may have any stride, so views of a packed projection or of a padded pool are read in place.
     The others must be contiguous.
@@ -89,8 +89,8 @@ def _check(t: Any) -> None:
         raise ValueError("cu_seqlens: needs one entry more than there are sequences, got none")
     if tokens > plan.MAX_TOKENS:
         raise ValueError(f"q: a call may have at most {plan.MAX_TOKENS} tokens, got {tokens}")
-    if sequences * value_heads * value_size > plan.MAX_ROWS:
-        raise ValueError(f"cu_seqlens: {sequences} states have more than the {plan.MAX_ROWS} rows that a call may have")
+    if (sequences * value_size + tokens // plan.ROUND) * value_heads > plan.MAX_PROGRAMS:
+        raise ValueError(f"v: Hv (N V + T / {plan.ROUND}) may be at most {plan.MAX_PROGRAMS}")
     if t.state_indices:
         t.state_indices.require([sequences], _INDICES, packed=0)
     if t.state:
@@ -133,7 +133,7 @@ def _trial(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
 
 def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
     kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
-    return [kernels.launch(problem, chosen, t)]
+    return kernels.launches(problem, chosen, t)
 
 
 def _reference(t: Any) -> None:

@@ -1,19 +1,21 @@
-"""How many rows of a state a program carries.
+"""How many rows of a state a program carries, and whether the chunks are solved ahead.
 
-Rows are independent, but every program of a head repeats its solves. So a state is cut only as finely as it takes to
-give each SM a program.
+Rows are independent, but every program of a head repeats its loads and solves. So a state is cut only as finely as it
+takes to fill the GPU. The plan cannot see the lengths, and goes by their mean.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from floorline.hardware.device import Device
-from floorline.kernels.planning import next_power_of_2
+from floorline.kernels.planning import ceil_div, next_power_of_2
 
 MAX_KEY_SIZE = 256
-MAX_TOKENS = 2**29  # positions are 32-bit, and so are lengths times 4 when sequences are ranked
-MAX_ROWS = 2**31 - 1  # of all the states together; a grid has at most this many programs
-CHUNK = 16
+MAX_TOKENS = 2**29  # positions are 32-bit
+MAX_PROGRAMS = 2**31 - 1
 HOPPER_SIZE = 128
+CHUNK = 16
+ROUND = 4 * CHUNK  # a chunk for each solving warp
+SOLVED_BYTES = ROUND * (2 * 2 * CHUNK + 4)  # for each token, a row of two 16-bit matrices and a decay in fp32
 
 
 @dataclass(frozen=True)
@@ -31,37 +33,51 @@ class Plan:
     implementation: str
     chunk: int
     rows: int  # of a head's state, in one program
-    warps: int  # that carry it
-    stages: int
+    solved_ahead: bool = False
     longest_first: bool = False
+
+
+def program_count(problem: Problem, rows: int) -> int:
+    return problem.sequences * problem.value_heads * ceil_div(problem.value_size, rows)
+
+
+def round_slots(problem: Problem) -> int:
+    """Sequence i's rounds start at slot `its first token // ROUND + i`, which needs no sum over the lengths."""
+    return problem.length // ROUND + problem.sequences
 
 
 def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
-        return Plan("triton", 128, max(16, next_power_of_2(problem.value_size)), 1, 1)
-    return Plan("triton", CHUNK, 32, 8, 1)
+        return Plan("triton", 128, max(16, next_power_of_2(problem.value_size)))
+    return Plan("triton", CHUNK, 32)
 
 
-def _hopper(problem: Problem, device: Device, rows: int) -> Plan:
-    queued = problem.sequences * problem.value_heads * HOPPER_SIZE > rows * device.multiprocessors
-    return Plan("hopper", CHUNK, rows, 8 if rows == HOPPER_SIZE else 4, 4, longest_first=queued)
+def _hopper(problem: Problem, device: Device, rows: int, solved_ahead: bool) -> Plan:
+    return Plan("hopper", CHUNK, rows, solved_ahead, program_count(problem, rows) > device.multiprocessors)
 
 
 def default(problem: Problem, device: Device) -> Plan:
     if not (device.sm == (9, 0) and problem.aligned and problem.key_size == problem.value_size == HOPPER_SIZE):
         return portable(problem, device)
-    plans = [_hopper(problem, device, rows) for rows in (16, 32, 64, 128)]
-    return next((plan for plan in plans if not plan.longest_first), plans[-1])
+    if program_count(problem, 64) > 3.5 * device.multiprocessors:
+        return _hopper(problem, device, 128, False)
+    rows = 16 if program_count(problem, 16) <= device.multiprocessors else 64
+    return _hopper(problem, device, rows, problem.length > 3 * ROUND * problem.sequences)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
     if (first := default(problem, device)).implementation == "triton":
         return [first]
-    return list(dict.fromkeys([first, *(_hopper(problem, device, rows) for rows in (16, 32, 64, 128))]))
+    others = (_hopper(problem, device, rows, ahead) for rows in (16, 32, 64, 128) for ahead in (False, True))
+    return list(dict.fromkeys([first, *others]))
+
+
+def other_lengths(problem: Problem) -> list[Problem]:
+    return [replace(problem, sequences=2**power) for power in range(12)]
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
-    return 0
+    return round_slots(problem) * problem.value_heads * SOLVED_BYTES if plan.solved_ahead else 0
 
 
 def longest_with_workspace(problem: Problem, device: Device) -> int:

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from floorline.kernels.gdn_prefill.addressing import UNALIGNED, VARYING, arguments, boundary, gates, slot_of
-from floorline.kernels.gdn_prefill.plan import Plan, Problem
-from floorline.kernels.planning import ceil_div, next_power_of_2
+from floorline.kernels.gdn_prefill.plan import Plan, Problem, program_count
+from floorline.kernels.planning import next_power_of_2
 from floorline.kernels.runtime.launch import Launch
 
 
@@ -75,8 +75,7 @@ def gdn_prefill_kernel(
         tl.store(new_state + sequence.to(tl.int64) * new_state_stride + cell, tl.where(kept, carried, 0.0), inside)
 
 
-def launch(problem: Problem, plan: Plan, t: Any) -> Launch:
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     sizes = (problem.value_size, problem.key_size, max(16, next_power_of_2(problem.key_size)), plan.rows, plan.chunk)
-    grid = (problem.sequences * problem.value_heads * ceil_div(problem.value_size, plan.rows), 1, 1)
-    options = {"num_warps": plan.warps, "num_stages": plan.stages, "maxnreg": 255}
-    return Launch(gdn_prefill_kernel, grid, (*arguments(problem, t), *sizes), options)
+    grid, options = (program_count(problem, plan.rows), 1, 1), {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
+    return [Launch(gdn_prefill_kernel, grid, (*arguments(problem, t), *sizes), options)]

@@ -89,10 +89,9 @@ def qsa_select_kernel(workspace, context_lens, block_indices, out_stride, score_
 def score(problem: Problem, plan: Plan, t: Any) -> Launch:
     padded = (max(16, next_power_of_2(size)) for size in (problem.heads, problem.head_size))
     grid = (problem.length * programs_per_row(problem, plan), 1, 1)
-    options = {"num_warps": plan.warps, "num_stages": 2, "maxnreg": 255}
+    options = {"num_warps": 4, "num_stages": 2, "maxnreg": 255}
     return Launch(qsa_score_kernel, grid, (*scoring_arguments(problem, t), plan.keys, *padded), options)
 
 
 def select(problem: Problem, plan: Plan, t: Any) -> Launch:
-    options = {"num_warps": plan.selecting_warps}
-    return Launch(qsa_select_kernel, (problem.length, 1, 1), selecting_arguments(problem, t), options)
+    return Launch(qsa_select_kernel, (problem.length, 1, 1), selecting_arguments(problem, t), {"num_warps": 16})

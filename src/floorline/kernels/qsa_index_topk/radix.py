@@ -20,6 +20,17 @@ _DECLARE = gl.constexpr(f"{{ .shared .align 16 .b32 scratch[{VERDICT.value + 1}]
 _COUNT = gl.constexpr("red.shared.add.u32 [$1], 1; // $0")
 _WRITE = gl.constexpr("{ .reg .pred p; setp.ne.u32 p, $3, 0; @p st.shared.b32 [$1], $2; } // $0")
 _TAKE = gl.constexpr("{ .reg .b32 a; mov.b32 a, $2; ld.shared.v2.b32 {$0, $1}, [a]; st.shared.v2.b32 [a], {0, 0}; }")
+# For each set bit of $2, from the lowest: stores $3 plus its position, at successive words from $1.
+_LIST = gl.constexpr("""{
+    .reg .pred done; .reg .b32 at, bits, rest, index;
+    mov.b32 at, $1; mov.b32 bits, $2;
+next:
+    setp.eq.b32 done, bits, 0; @done bra end;
+    sub.s32 rest, bits, 1; and.b32 rest, rest, bits; xor.b32 index, rest, bits; bfind.u32 index, index;
+    add.s32 index, index, $3; st.shared.b32 [at], index;
+    add.s32 at, at, 4; mov.b32 bits, rest; bra next;
+end:
+} // $0""")
 _WARP_SCAN = gl.constexpr(
     "{ .reg .pred p; .reg .b32 t; mov.b32 $0, $1;"
     + "".join(f" shfl.sync.up.b32 t|p, $0, {1 << i}, 0, -1; @p add.s32 $0, $0, t;" for i in range(5))
@@ -65,24 +76,36 @@ def new_scratch():
 
 
 @jit
-def _before(scratch, counts):
-    """The sum of all the counts before each one. Costs one barrier."""
-    own = gl.sum(counts, 1)
-    thread = gl.arange(0, counts.shape[0], own.type.layout)
+def _before(scratch, own):
+    """The sum of the earlier threads' counts. Costs one barrier, and the next use must be behind another."""
+    thread = gl.arange(0, own.shape[0], own.type.layout)
     lane, warp = thread % 32, thread // 32
     in_warp = gl.inline_asm_elementwise(_WARP_SCAN, "=r,r", [own], gl.int32, False, 1)
     write(scratch, WARP_SUMS + warp, in_warp, lane == 31)
     barrier()
     earlier = gl.where(lane < warp, read(scratch, WARP_SUMS + lane), 0)
     earlier = gl.inline_asm_elementwise("redux.sync.add.s32 $0, $1, -1;", "=r,r", [earlier], gl.int32, False, 1)
-    return (earlier + in_warp - own)[:, None] + gl.associative_scan(counts, 1, _add) - counts
+    return earlier + in_warp - own
 
 
 @jit
-def highest(scratch, values):
-    """Which values are the 512 highest, and their places among those in the tile's order. Ties go to the earlier.
+def _each_before(scratch, counts):
+    return _before(scratch, gl.sum(counts, 1))[:, None] + gl.associative_scan(counts, 1, _add) - counts
 
-    At least 512 values must be 0 or more. Negative ones are never picked.
+
+@jit
+def _bits(chosen):
+    """Each thread's row as one word."""
+    return gl.sum(
+        gl.where(chosen, 1 << gl.arange(0, chosen.shape[1], gl.SliceLayout(0, chosen.type.layout))[None, :], 0), 1
+    )
+
+
+@jit
+def pick_highest(scratch, values, firsts):
+    """Leaves the indices of the 512 highest values at PICKS, in the tile's order. Ties go to the earlier.
+
+    A thread's indices count up from `firsts`. At least 512 values must be 0 or more; negative ones are never picked.
     """
     bins = tile(BINS // (32 * gl.num_warps()))  # bin 0 has the highest values
     high, shift, need, settled = 0x7FFFFFFF, 31, TOP.value, 0
@@ -92,11 +115,17 @@ def highest(scratch, values):
         gl.inline_asm_elementwise(_COUNT, "=r,r", [scratch + 4 * digit], gl.int32, False, 1)
         barrier()
         counts = _take(scratch, bins)
-        left = need - _before(scratch, counts)
+        left = need - _each_before(scratch, counts)
         write(scratch, VERDICT, bins << 16 | left << 1 | (left == counts), (left > 0) & (left <= counts))
         barrier()
         verdict = read(scratch, VERDICT)
         high, need, settled = high - (verdict >> 16 << shift), (verdict & 0xFFFF) >> 1, verdict & 1
-    above, reaches = values > high, values > high - (1 << shift)
-    before = _before(scratch, gl.where(above, 1, gl.where(reaches, 1 << 16, 0)))
-    return above | (reaches & (before >> 16 < need)), (before & 0xFFFF) + gl.minimum(before >> 16, need)
+    if settled:
+        picked = _bits(values > high - (1 << shift))
+    else:
+        tied = values == high
+        picked = _bits((values > high) | (tied & (_each_before(scratch, tied.to(gl.int32)) < need)))
+        barrier()
+    place = _before(scratch, gl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [picked], gl.int32, True, 1))
+    gl.inline_asm_elementwise(_LIST, "=r,r,r,r", [scratch + 4 * (PICKS + place), picked, firsts], gl.int32, False, 1)
+    barrier()

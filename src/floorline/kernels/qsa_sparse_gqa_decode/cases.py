@@ -53,11 +53,17 @@ def _for_sglang(inputs: Inputs) -> tuple[Callable[[], Tensor], Tensor, Tensor, T
     )
 
 
-def _sglang_in_place(inputs: Inputs) -> Prepared:
+def _sglang_in_place(inputs: Inputs, dtype: torch.dtype | None = None) -> Prepared:
+    """It rounds the scaled queries to their own type, which in bf16 often fails the check. Converting is not timed."""
     from sglang.srt.layers.attention.qsa.sparse_attn import sparse_gqa_paged_prefill_triton as attend
 
     expand, k, v, slots, rows, scale = _for_sglang(inputs)
-    return Prepared(lambda: attend(inputs["q"], k, v, slots, expand(), rows, inputs["seq_lens"], scale, max_q=1))
+    q = inputs["q"].to(dtype or k.dtype, copy=True)
+    return Prepared(
+        lambda: attend(q, k, v, slots, expand(), rows, inputs["seq_lens"], scale, max_q=1),
+        reset=lambda: q.copy_(inputs["q"]),
+        finish=lambda output: output.to(k.dtype),
+    )
 
 
 def _sglang_gathered(inputs: Inputs) -> Prepared:
@@ -87,6 +93,7 @@ CASES = {
         ours=_ours,
         peers=(
             Contender("SGLang in place", _sglang_in_place, "sglang"),
+            Contender("SGLang in place, fp16 q", functools.partial(_sglang_in_place, dtype=torch.float16), "sglang"),
             Contender("SGLang gather and split", _sglang_gathered, "sglang"),
         ),
     )

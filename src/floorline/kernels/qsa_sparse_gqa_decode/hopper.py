@@ -85,7 +85,7 @@ def qsa_stream_kernel(
     q, k_cache, v_cache, page_table, block_indices, seq_lens, output, workspace,
     q_b, q_h, k_p, k_t, k_h, v_p, v_t, v_h, o_b, table_stride, list_stride, capacity, pages, listed, scale,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr,
-    KEYS: gl.constexpr, STAGES: gl.constexpr, PREFETCH: gl.constexpr,
+    KEYS: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     TYPE: gl.constexpr = q.dtype.element_ty
     PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8])
@@ -98,7 +98,7 @@ def qsa_stream_kernel(
         release_next_kernel()
     row, kv_head, head, real = place_of_program(gl.arange(0, ROWS, gl.SliceLayout(1, COPY)), KV_HEADS, GROUP)
     page_numbers = page_table + row * table_stride
-    if PREFETCH and capacity > 0:  # the row's page numbers arrive in L2 while the list that picks among them does
+    if capacity > 0:  # the row's page numbers arrive in L2 while the list that picks among them does
         line = 32 * gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
         prefetch(page_numbers + gl.minimum(line, capacity // PAGE - 1))
     block, reach = _entries(block_indices + row * list_stride, listed, KEYS)
@@ -169,7 +169,7 @@ def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
     return Launch(
         qsa_stream_kernel,
         (unsplit_programs(problem), splits, 1),
-        (*arguments(problem, t, splits > 1), plan.keys, plan.stages, plan.programs % 2 == 0),
+        (*arguments(problem, t, splits > 1), plan.keys, plan.stages),
         {"num_warps": 4, "maxnreg": 255},
     )
 

@@ -11,7 +11,7 @@ from floorline.kernels.planning import ceil_div
 
 BLOCK = 4  # tokens
 MAX_HEAD_SIZE = 256
-MAX_SPLITS = 64
+MAX_SPLITS = 32
 HOPPER_LISTED = 512  # the hopper kernel keeps a whole list's addresses in shared memory
 ROWS = 16  # query heads in a tile
 
@@ -60,7 +60,7 @@ def default(problem: Problem, device: Device) -> Plan:
 def candidates(problem: Problem, device: Device) -> list[Plan]:
     if (first := default(problem, device)).implementation == "triton":
         return [replace(first, programs=waves * device.multiprocessors) for waves in (2, 1, 4)]
-    shapes = ((32, 3, 1), (32, 3, 2), (32, 4, 1), (64, 2, 1), (64, 3, 1))
+    shapes = ((32, 3, 1), (32, 2, 1), (32, 3, 2), (64, 2, 1))
     others = [Plan("hopper", keys, stages, waves * device.multiprocessors) for keys, stages, waves in shapes]
     return list(dict.fromkeys([first, *others]))
 

@@ -74,7 +74,7 @@ QSA_SPARSE_GQA_DECODE = Signature(
     problems=_problems,
     operand="bf16",
     # The weights and the output are rounded to bf16: about 1.7e-3 of a row each.
-    tolerances={"output": Tolerance(element=2e-2, row=5e-3)},
+    tolerances={"output": Tolerance(element=2e-2, row=5e-3, by_row=True)},
 )
 
 SIGNATURES = (QSA_SPARSE_GQA_DECODE,)
