@@ -1,6 +1,7 @@
 """Inputs, the judge and the peer."""
 
 import functools
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +16,11 @@ from floorline.kernels.gdn_prefill.spec import GDN_PREFILL, TOLERANCE
 
 
 def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, Tensor]:
-    """Decode's values, cut at random places. A sequence is empty only if there are too few tokens."""
-    tokens, sequences, device = shapes["q"][0], shapes["cu_seqlens"][0] - 1, generator.device
-    cuts = torch.randperm(max(tokens, sequences, 1) - 1, generator=generator, device=device)[: max(sequences - 1, 0)]
-    bounds = torch.cat([cuts.new_zeros(1), cuts.sort().values + 1, cuts.new_full((1,), tokens)]).clamp(max=tokens)
-    return DECODE["gdn_decode"].build(shapes, generator) | {"cu_seqlens": bounds[: sequences + 1]}
+    """Decode's values, cut at random places that depend on the shape alone."""
+    tokens, sequences = shapes["q"][0], shapes["cu_seqlens"][0] - 1
+    cuts = random.Random(f"{tokens} {sequences}").sample(range(1, max(tokens, sequences)), max(sequences - 1, 0))
+    bounds = torch.tensor([0, *sorted(cuts), tokens][: sequences + 1], device=generator.device).clamp(max=tokens)
+    return DECODE["gdn_decode"].build(shapes, generator) | {"cu_seqlens": bounds}
 
 
 def fault(actual: Tensor, expected: Tensor) -> str | None:

@@ -5,8 +5,8 @@ With G the running sum of log decays, D[i, j] = exp(G[i] - G[j]) and T = inverse
     into_state  = exp(G[-1] - G[i]) T[i, j] beta[j]
     into_output = scale ((Q K' D) T)[i, j] beta[j]
 
-Both multiply the residuals V - exp(G) K S', so a chunk's output does not wait for its updates. Each of four warps solves
-one chunk of a round, in its own registers.
+Both multiply the residuals V - exp(G) K S', so a chunk's output does not wait for its updates. Each of four warps
+solves one chunk of a round, in its own registers.
 """
 
 from floorline.kernels.gdn_prefill import plan

@@ -1,4 +1,4 @@
-"""Inputs and peers. SGLang keeps a table of every token's slot; building it is not timed."""
+"""Inputs and peers. Bringing the inputs into SGLang's form is not timed."""
 
 import functools
 from collections.abc import Callable
@@ -32,37 +32,36 @@ def _ours(inputs: Inputs) -> Callable[[], Any]:
     return functools.partial(qsa_sparse_gqa_decode, **inputs)
 
 
-def _for_sglang(inputs: Inputs) -> tuple[Callable[[], Tensor], Tensor, Tensor, Tensor, Tensor, float]:
-    """Its step from blocks to tokens; the flat caches; the table of slots; 0 to B; and the scale."""
-    from sglang.srt.layers.attention.qsa.kernel import expand_qsa_block_indices
+class _ForSglang:
+    """The inputs as it keeps them: flat caches, and a table of every token's slot."""
 
-    q, blocks, seq_lens, page_size = (
-        inputs["q"],
-        inputs["block_indices"],
-        inputs["seq_lens"],
-        inputs["k_cache"].shape[1],
-    )
-    slots = inputs["page_table"][:, :, None] * page_size + torch.arange(page_size, device=q.device)
-    return (
-        functools.partial(expand_qsa_block_indices, blocks, seq_lens - 1, seq_lens, BLOCK, BLOCK * blocks.shape[1]),
-        inputs["k_cache"].flatten(0, 1),
-        inputs["v_cache"].flatten(0, 1),
-        slots.flatten(1).int(),
-        torch.arange(len(q) + 1, dtype=torch.int32, device=q.device),
-        inputs.get("sm_scale") or q.shape[2] ** -0.5,
-    )
+    def __init__(self, inputs: Inputs, dtype: torch.dtype | None = None) -> None:
+        from sglang.srt.layers.attention.qsa.kernel import expand_qsa_block_indices as expand
+
+        self._inputs, q, blocks, self.lengths = inputs, inputs["q"], inputs["block_indices"], inputs["seq_lens"]
+        self.tokens = functools.partial(expand, blocks, self.lengths - 1, self.lengths, BLOCK, BLOCK * blocks.shape[1])
+        self.q, self.scale = torch.empty_like(q, dtype=dtype), inputs.get("sm_scale") or q.shape[2] ** -0.5
+        self.k, self.v = (inputs[name].flatten(0, 1) for name in ("k_cache", "v_cache"))
+        self.rows = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+        self._places = torch.arange(inputs["k_cache"].shape[1], dtype=torch.int32, device=q.device)
+        self.slots = self.rows.new_empty((len(q), inputs["page_table"].shape[1] * len(self._places)))
+        self.refresh()
+
+    def refresh(self) -> None:
+        firsts = self._inputs["page_table"][:, :, None] * len(self._places)
+        torch.add(firsts, self._places, out=self.slots.view(*firsts.shape[:2], -1))
+        self.q.copy_(self._inputs["q"])
 
 
 def _sglang_in_place(inputs: Inputs, dtype: torch.dtype | None = None) -> Prepared:
-    """It rounds the scaled queries to their own type, which in bf16 often fails the check. Converting is not timed."""
+    """It rounds the scaled queries to their own type, which in bf16 often fails the check."""
     from sglang.srt.layers.attention.qsa.sparse_attn import sparse_gqa_paged_prefill_triton as attend
 
-    expand, k, v, slots, rows, scale = _for_sglang(inputs)
-    q = inputs["q"].to(dtype or k.dtype, copy=True)
+    t = _ForSglang(inputs, dtype)
     return Prepared(
-        lambda: attend(q, k, v, slots, expand(), rows, inputs["seq_lens"], scale, max_q=1),
-        reset=lambda: q.copy_(inputs["q"]),
-        finish=lambda output: output.to(k.dtype),
+        lambda: attend(t.q, t.k, t.v, t.slots, t.tokens(), t.rows, t.lengths, t.scale, max_q=1),
+        t.refresh,
+        lambda output: output.to(t.k.dtype),
     )
 
 
@@ -70,20 +69,19 @@ def _sglang_gathered(inputs: Inputs) -> Prepared:
     from sglang.kernels.kda_kernels.qwen38_qsa_sm121.kernel import qwen38_qsa_sm121 as attend
     from sglang.srt.layers.attention.qsa import sparse_attn
 
-    expand, k, v, slots, rows, scale = _for_sglang(inputs)
-    (batch, width), seq_lens = expand().shape, inputs["seq_lens"]
-    counts, starts = torch.empty_like(rows[:-1]), torch.empty_like(rows)
-    packed = [cache.new_empty((batch * width, *cache.shape[1:])) for cache in (k, v)]
+    t = _ForSglang(inputs)
+    (batch, width), counts, starts = t.tokens().shape, torch.empty_like(t.rows[:-1]), torch.empty_like(t.rows)
+    packed = [cache.new_empty((batch * width, *cache.shape[1:])) for cache in (t.k, t.v)]
 
     def call() -> Tensor:
-        tokens = expand()
-        sparse_attn.qwen_sparse_fa2_cu_seqlens_triton(seq_lens, tokens, counts, starts, batch, width)
+        tokens = t.tokens()
+        sparse_attn.qwen_sparse_fa2_cu_seqlens_triton(t.lengths, tokens, counts, starts, batch, width)
         sparse_attn.qwen_sparse_kv_extraction_compact_triton(
-            k, v, slots, rows, tokens, seq_lens, starts, *packed, batch, width
+            t.k, t.v, t.slots, t.rows, tokens, t.lengths, starts, *packed, batch, width
         )
-        return attend(inputs["q"], *packed, rows, starts, scale)
+        return attend(t.q, *packed, t.rows, starts, t.scale)
 
-    return Prepared(call)
+    return Prepared(call, t.refresh)
 
 
 CASES = {
