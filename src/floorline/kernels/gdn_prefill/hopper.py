@@ -133,7 +133,8 @@ def gdn_pipelined_kernel(
 
 
 def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
-    split, registers = plan.rows < 64, 168 if plan.rows <= 64 else 240
+    # With 168 registers, a program fits on an SM beside the last of the solves.
+    split, registers = plan.rows < 64, 168 if plan.solved_ahead and plan.rows <= 64 else 240
     # Warps that split the columns each add the whole product with `into_output`.
     share = scale_of(problem, t) / (4 if split else 1)
     own = (t.workspace if plan.solved_ahead else None, share, int(plan.longest_first), plan.rows, split, registers)

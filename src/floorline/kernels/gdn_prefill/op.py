@@ -117,7 +117,7 @@ def _problem(t: Any) -> plan.Problem:
 
 
 def _trial(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
-    """Ragged, with an empty sequence and more chunks than stages. Whole heads are compared, as the tolerance asks."""
+    """Ragged, with an empty sequence and more rounds than stages. Whole heads are compared, as the tolerance asks."""
     generator = torch.Generator(device).manual_seed(0)
     q, k, v = F.normalize(torch.randn((3, 400, 2, 128), generator=generator, device=device), dim=-1).bfloat16()
     a, b = torch.randn((2, 400, 2), generator=generator, device=device)

@@ -62,7 +62,9 @@ def default(problem: Problem, device: Device) -> Plan:
     if program_count(problem, 64) > 3.5 * device.multiprocessors:
         return _hopper(problem, device, 128, False)
     rows = 16 if program_count(problem, 16) <= device.multiprocessors else 64
-    return _hopper(problem, device, rows, problem.length > 3 * ROUND * problem.sequences)
+    # The second kernel costs about 2.5 us and saves about 0.6 us a round. Once programs queue, it only moves work.
+    long = problem.length > 3 * ROUND * problem.sequences
+    return _hopper(problem, device, rows, long and program_count(problem, rows) <= device.multiprocessors)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:

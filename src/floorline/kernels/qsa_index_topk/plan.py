@@ -63,8 +63,8 @@ def default(problem: Problem, device: Device) -> Plan:
     suits = problem.aligned and problem.heads <= 8 and problem.head_size in (64, 128) and group_size(problem)
     if not (device.sm == (9, 0) and suits):
         return portable(problem, device)
-    # One wave: more programs gain 2% on full tables, but those that find no work in a wide one cost 0.7 us a wave.
-    return Plan("hopper", 128, 4 * device.multiprocessors)
+    # Two waves: four gain 1% more on full tables, but cost 1.2 us where a wide table leaves most programs no work.
+    return Plan("hopper", 128, 8 * device.multiprocessors)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:

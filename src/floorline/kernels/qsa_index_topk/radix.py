@@ -124,7 +124,9 @@ def pick_highest(scratch, values, firsts):
         picked = _bits(values > high - (1 << shift))
     else:
         tied = values == high
-        picked = _bits((values > high) | (tied & (_each_before(scratch, tied.to(gl.int32)) < need)))
+        # Summed as booleans, they get a stack frame from Triton 3.9.
+        ones = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tied.to(gl.int32)], gl.int32, True, 1)
+        picked = _bits((values > high) | (tied & (_each_before(scratch, ones) < need)))
         barrier()
     place = _before(scratch, gl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [picked], gl.int32, True, 1))
     gl.inline_asm_elementwise(_LIST, "=r,r,r,r", [scratch + 4 * (PICKS + place), picked, firsts], gl.int32, False, 1)

@@ -53,11 +53,11 @@ class _ForSglang:
         self.q.copy_(self._inputs["q"])
 
 
-def _sglang_in_place(inputs: Inputs, dtype: torch.dtype | None = None) -> Prepared:
-    """It rounds the scaled queries to their own type, which in bf16 often fails the check."""
+def _sglang_in_place(inputs: Inputs) -> Prepared:
+    """It rounds the scaled queries to their own type, which fails the check in bf16 and passes in fp16."""
     from sglang.srt.layers.attention.qsa.sparse_attn import sparse_gqa_paged_prefill_triton as attend
 
-    t = _ForSglang(inputs, dtype)
+    t = _ForSglang(inputs, torch.float16)
     return Prepared(
         lambda: attend(t.q, t.k, t.v, t.slots, t.tokens(), t.rows, t.lengths, t.scale, max_q=1),
         t.refresh,
@@ -91,7 +91,6 @@ CASES = {
         ours=_ours,
         peers=(
             Contender("SGLang in place", _sglang_in_place, "sglang"),
-            Contender("SGLang in place, fp16 q", functools.partial(_sglang_in_place, dtype=torch.float16), "sglang"),
             Contender("SGLang gather and split", _sglang_gathered, "sglang"),
         ),
     )
