@@ -81,5 +81,6 @@ BUILTINS = (
         workloads=[{"total_seq_len": tokens, "num_seqs": n, "len_cu_seqlens": n + 1} for tokens, n in _SHAPES],
         published=True,
         scalars={"scale": 128**-0.5},
+        miniature={"total_seq_len": 185, "num_seqs": 2, "len_cu_seqlens": 3},
     ),
 )

@@ -78,5 +78,6 @@ BUILTINS = (
             for width in _WIDTHS
         ],
         published=False,
+        miniature={"batch_size": 4, "max_pages": 128, "num_pages": 513},
     ),
 )

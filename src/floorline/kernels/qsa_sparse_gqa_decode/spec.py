@@ -91,5 +91,6 @@ BUILTINS = (
         ],
         published=False,
         scalars={"sm_scale": 1 / 16},
+        miniature={"batch_size": 2, "max_pages": 64, "num_pages": 129},
     ),
 )
