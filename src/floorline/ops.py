@@ -3,11 +3,14 @@
 from floorline.kernels.attention.op import attention, block_causal_attention
 from floorline.kernels.formats.mla import pack_mla_kv, unpack_mla_kv
 from floorline.kernels.gdn_decode.op import gdn_decode
+from floorline.kernels.gdn_prefill.op import gdn_prefill
 from floorline.kernels.gemm.op import gemm
 from floorline.kernels.gqa_decode.op import gqa_decode
 from floorline.kernels.kv_cache.cache import Int8KVCache
 from floorline.kernels.kv_int8.op import dequantize_kv, quantize_kv
 from floorline.kernels.mla_cache.op import store_mla_kv
+from floorline.kernels.qsa_index_topk.op import qsa_index_topk
+from floorline.kernels.qsa_sparse_gqa_decode.op import qsa_sparse_gqa_decode
 from floorline.kernels.rmsnorm.op import rmsnorm
 from floorline.kernels.runtime.scope import use
 from floorline.kernels.runtime.warmup import warmup
@@ -19,10 +22,13 @@ __all__ = [
     "block_causal_attention",
     "dequantize_kv",
     "gdn_decode",
+    "gdn_prefill",
     "gemm",
     "gqa_decode",
     "mixed_mla_decode",
     "pack_mla_kv",
+    "qsa_index_topk",
+    "qsa_sparse_gqa_decode",
     "quantize_kv",
     "rmsnorm",
     "sparse_mla_prefill",

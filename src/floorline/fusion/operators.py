@@ -80,9 +80,16 @@ def parts(name: str, a: Named, result: Any) -> dict[str, Part]:
     if name == "floorline::gqa_decode":
         cache = [each for each in ("k_cache", "v_cache", "k_scale", "v_scale") if getattr(a[each], "ndim", 0) == 4]
         return _share(a, cache, _keys_seen(a), math.prod(a["k_cache"].shape[:2]), _pages(a))
-    if name == "floorline::gdn_decode" and a["state_indices"] is not None:
+    if name == "floorline::qsa_index_topk":
+        return _share(
+            a, ["k_cache"], min(a["page_table"].numel(), len(a["k_cache"])), len(a["k_cache"]), a["page_table"]
+        )
+    if name == "floorline::qsa_sparse_gqa_decode":
+        slots, listed = math.prod(a["k_cache"].shape[:2]), a["block_indices"]
+        return _share(a, ["k_cache", "v_cache"], min(4 * listed.numel(), slots), slots, [listed, a["page_table"]])
+    if name in ("floorline::gdn_decode", "floorline::gdn_prefill") and a["state_indices"] is not None:
         pools = ["state", "new_state"] if a["inplace"] else ["state"]
-        return _share(a, pools, len(a["q"]), len(a["state"]), a["state_indices"])
+        return _share(a, pools, len(a["state_indices"]), len(a["state"]), a["state_indices"])
     if name == "floorline::kv_cache_append":
         codes = _share(a, ["k_codes", "v_codes", "k_scale", "v_scale"], a["k"].shape[1], a["k_codes"].shape[1], None)
         return codes | dict.fromkeys(("k_staged", "v_staged"), Part(a["k"].numel(), None))

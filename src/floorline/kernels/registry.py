@@ -9,9 +9,12 @@ from floorline.kernels.family import Builtin, Signature
 FAMILIES = (
     "attention",
     "gdn_decode",
+    "gdn_prefill",
     "gemm",
     "gqa_decode",
     "kv_int8",
+    "qsa_index_topk",
+    "qsa_sparse_gqa_decode",
     "rmsnorm",
     "sparse_mla",
 )
