@@ -1,0 +1,108 @@
+"""A whole layer of experts from floorline's ops, checked against plain torch and replayed as one CUDA graph.
+
+    python examples/expert_layer.py [--tokens N] [--experts N] [--width N] [--inner N]
+
+The weights are random. On a GPU the default sizes are DeepSeek-V4.1-Flash's, which take 8 GB; on a CPU they are small.
+"""
+
+import argparse
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import silu, softplus
+
+from floorline import ops
+from floorline.kernels.formats.experts import scaled
+from floorline.kernels.formats.numbers import decode_e2m1
+
+TOP_K, SCALE = 6, 1.5
+
+
+class Layer(NamedTuple):
+    router: torch.Tensor
+    bias: torch.Tensor
+    gate_up: tuple  # (w, w_scale)
+    down: tuple
+
+
+def random_layer(experts, width, inner, device):
+    def weights(n, k):
+        each = [ops.quantize_weights_fp4(torch.randn(n, k, device=device) * k**-0.5) for _ in range(experts)]
+        return tuple(map(torch.stack, zip(*each, strict=True)))
+
+    router = (torch.randn(experts, width, device=device) * width**-0.5).bfloat16()
+    return Layer(router, 0.1 * torch.randn(experts, device=device), weights(2 * inner, width), weights(width, inner))
+
+
+def forward(layer, x):
+    """Nothing here waits for the GPU, so a graph of it follows the routing of new tokens."""
+    ids, weights = ops.moe_router(x, layer.router, layer.bias, top_k=TOP_K, scale=SCALE)
+    experts, order = ids.flatten().sort(stable=True)
+    every = torch.arange(len(layer.bias) + 1, dtype=torch.int32, device=x.device)
+    offsets = torch.searchsorted(experts, every, out_int32=True)
+
+    def project(rows, w, w_scale):
+        return ops.grouped_gemm_fp8_fp4(*ops.quantize_activations_fp8(rows), w, w_scale, offsets)
+
+    gate, up = project(x[order // TOP_K], *layer.gate_up).chunk(2, 1)
+    results = project(silu(gate) * up, *layer.down)
+    by_token = torch.empty_like(results).index_copy_(0, order, results).unflatten(0, ids.shape)
+    return (by_token * weights[..., None]).sum(1).to(x.dtype)
+
+
+def plain_forward(layer, x):
+    """An expert at a time, on dequantised weights, rounding where `forward` does."""
+
+    def project(rows, w, w_scale):
+        groups = rows.float().unflatten(1, (-1, 32))
+        scale = (groups.abs().amax(2, keepdim=True).clamp(min=1e-4).double() / 448).log2().ceil().exp2().float()
+        rounded = ((groups / scale).to(torch.float8_e4m3fn).float() * scale).flatten(1)
+        return (rounded @ scaled(decode_e2m1(w), w_scale).T).bfloat16()
+
+    scores = softplus(x.float() @ layer.router.float().T).sqrt()
+    ids, total = (scores + layer.bias).topk(TOP_K).indices, torch.zeros_like(x, dtype=torch.float32)
+    weights = SCALE * scores / scores.gather(1, ids).sum(1, keepdim=True)
+    for expert in ids.unique().tolist():
+        tokens = (ids == expert).any(1)
+        gate, up = project(x[tokens], *(t[expert] for t in layer.gate_up)).chunk(2, 1)
+        total[tokens] += weights[tokens, expert, None] * project(silu(gate) * up, *(t[expert] for t in layer.down))
+    return total
+
+
+def as_graph(layer, x):
+    """A function that computes the layer for whatever `x` then holds."""
+    forward(layer, x)  # compiles the kernels
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = forward(layer, x)
+    return lambda: (graph.replay(), y)[1]
+
+
+def main(arguments=None):
+    on_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name, full, small in (("tokens", 16, 4), ("experts", 384, 8), ("width", 5120, 128), ("inner", 2304, 64)):
+        parser.add_argument(f"--{name}", type=int, default=full if on_gpu else small)
+    sizes, device = parser.parse_args(arguments), "cuda" if on_gpu else "cpu"
+    if sizes.tokens < 1 or sizes.experts < TOP_K or any(n < 32 or n % 32 for n in (sizes.width, sizes.inner)):
+        parser.error(f"give at least 1 token and {TOP_K} experts, and widths that are multiples of 32")
+    torch.manual_seed(0)
+    layer = random_layer(sizes.experts, sizes.width, sizes.inner, device)
+    x = torch.zeros(sizes.tokens, sizes.width, dtype=torch.bfloat16, device=device)
+    run = as_graph(layer, x) if on_gpu else lambda: forward(layer, x)
+    expected = plain_forward(layer, x.normal_())
+    error = float((run() - expected).norm() / expected.norm())
+    print(f"relative error against plain torch: {error:.1e}")
+    if on_gpu:
+        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        before.record()
+        for _ in range(20):
+            run()
+        after.record()
+        after.synchronize()
+        print(f"one replay of the graph: {before.elapsed_time(after) / 20 * 1e3:.0f} us")
+    return error
+
+
+if __name__ == "__main__":
+    main()

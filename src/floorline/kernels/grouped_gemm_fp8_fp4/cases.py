@@ -1,0 +1,92 @@
+"""Inputs and peers."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal
+from floorline.kernels.formats.experts import scaled
+from floorline.kernels.formats.numbers import decode_ue8m0
+from floorline.kernels.grouped_gemm_fp8_fp4 import reference
+from floorline.kernels.grouped_gemm_fp8_fp4.op import grouped_gemm_fp8_fp4
+from floorline.kernels.grouped_gemm_fp8_fp4.spec import GROUPED_GEMM, routed_rows
+from floorline.kernels.quantize_fp8.reference import quantize_activations_fp8
+
+
+def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    def integers(name: str, low: int, high: int) -> torch.Tensor:
+        return torch.randint(low, high, shapes[name], generator=generator, device=generator.device, dtype=torch.uint8)
+
+    n = shapes.axes
+    group = 32 if n["K"] == 32 * n["a_groups"] else 128
+    a, a_scale = quantize_activations_fp8(normal(shapes["a"], generator), group)
+    offsets = [0, *itertools.accumulate(routed_rows(n["M"], n["E"], n.get("skew", 0)))]
+    return {
+        "a": a,
+        "a_scale": a_scale,
+        "w": integers("w", 0, 256),
+        "w_scale": integers("w_scale", 119, 123),
+        "offsets": torch.tensor(offsets, dtype=torch.int32, device=generator.device),
+    }
+
+
+def _ours(inputs: Inputs) -> Callable[[], torch.Tensor]:
+    return functools.partial(grouped_gemm_fp8_fp4, *(inputs[each.name] for each in GROUPED_GEMM.inputs))
+
+
+def humming_layer(inputs: Inputs, fp8: bool) -> Any:
+    """With the weights repacked, as it does once at load."""
+    from humming.layer import HummingLayer
+
+    (experts, n, _), k = inputs["w"].shape, inputs["a"].shape[1]
+    activations = {"dtype": "float8e4m3", "group_size": 128} if fp8 else None
+    with inputs["w"].device:
+        layer = HummingLayer(n, k, {"quant_method": "mxfp4"}, activations, num_experts=experts)
+    layer.load_from_tensors({"weight": inputs["w"], "weight_scale": inputs["w_scale"]})
+    layer.transform()
+    return layer
+
+
+def humming_operands(inputs: Inputs, fp8: bool) -> dict[str, torch.Tensor]:
+    """In its fastest forms: bf16, or FP8 in groups of 128, which moves only the exponents. Neither is timed."""
+    values, operands = scaled(inputs["a"].float(), inputs["a_scale"]), {"expert_layout": inputs["offsets"].long()}
+    if not fp8:
+        return operands | {"inputs": values.bfloat16()}
+    a, scales = quantize_activations_fp8(values, 128)
+    return operands | {"inputs": a, "input_scale": decode_ue8m0(scales)}
+
+
+def humming_call(layer: Any, operands: dict[str, torch.Tensor], most_rows: int | None) -> Callable[[], torch.Tensor]:
+    """With its own choice of tile for this M, so that it compiles one kernel and not all of its table."""
+    from humming.tune import get_heuristics_config
+
+    kind = {"gemm_type": "grouped_contiguous"}
+    tuning = dict(get_heuristics_config(layer.humming_config, len(operands["inputs"]), **kind))
+    for name in ("block_shape", "warp_shape") if most_rows else ():
+        tuning[name] = (min(tuning[name][0], most_rows), *tuning[name][1:])
+    return functools.partial(layer, **operands, compute_config=kind, tuning_config=tuning)
+
+
+def _humming(inputs: Inputs, fp8: bool, most_rows: int | None = None) -> Prepared:
+    layer, operands = humming_layer(inputs, fp8), humming_operands(inputs, fp8)
+    versions = [t._version for t in inputs.values()]
+
+    def reset() -> None:
+        """Converts again if the inputs were written to, which does not happen between timed calls."""
+        if versions != (now := [t._version for t in inputs.values()]):
+            versions[:] = now
+            layer.load_state_dict(humming_layer(inputs, fp8).state_dict())
+            for name, value in humming_operands(inputs, fp8).items():
+                operands[name].copy_(value)
+
+    return Prepared(humming_call(layer, operands, most_rows), reset)
+
+
+_PEERS = (
+    Contender("Humming FP8", functools.partial(_humming, fp8=True), "humming"),
+    Contender("Humming bf16", functools.partial(_humming, fp8=False), "humming"),
+)
+CASES = {"grouped_gemm_fp8_fp4": Case(_build, reference.grouped_gemm_fp8_fp4, _ours, _PEERS)}

@@ -1,0 +1,101 @@
+"""The public call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.formats.experts import ACTIVATION_GROUPS
+from floorline.kernels.grouped_gemm_fp8_fp4 import plan, reference
+from floorline.kernels.runtime.dispatch import Op
+from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.slot import contiguous_strides
+
+MAX_EXPERTS = 4096  # every program reads all the offsets
+MAX_SIZE = 2**20  # of N and K; with the next, this keeps tile numbers and TMA coordinates within 32 bits
+MAX_OUTPUTS = 2**36
+
+
+def grouped_gemm_fp8_fp4(
+    a: Tensor,
+    a_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    offsets: Tensor,
+    *,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """TODO"""
+    return _OP([a, a_scale, w, w_scale, offsets, out, workspace], ())[5]
+
+
+def _check(t: Any) -> None:
+    t.a.require(["M", "K"], [torch.float8_e4m3fn])
+    m, k = t.a.shape
+    if k % plan.WEIGHT_GROUP:
+        raise ValueError(f"a: K must be a multiple of {plan.WEIGHT_GROUP}, the weights' scale group, got {k}")
+    t.a_scale.require([m, "K / G"], [torch.uint8])
+    if all(t.a_scale.shape[1] * group != k for group in ACTIVATION_GROUPS):
+        raise ValueError(f"a_scale: shape must be [M, K / 32] or [M, K / 128] with K = {k}, got {list(t.a_scale.shape)}")
+    t.w.require(["E", "N", k // 2], [torch.uint8])
+    experts, n, _ = t.w.shape
+    t.w_scale.require([experts, n, k // plan.WEIGHT_GROUP], [torch.uint8])
+    t.offsets.require([experts + 1], [torch.int32])
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"w: there must be 1 to {MAX_EXPERTS} experts, got {experts}")
+    if max(n, k) > MAX_SIZE:
+        raise ValueError(f"w: N and K may not exceed {MAX_SIZE}, got {n} and {k}")
+    if m > 2**30 or m * max(n, k) > MAX_OUTPUTS:
+        raise ValueError(f"a: M may not exceed 2^30, nor M x N and M x K 2^36, got M = {m}")
+
+
+def _problem(t: Any) -> plan.Problem:
+    (m, k), (experts, n, _) = t.a.shape, t.w.shape
+    dense = all(not slot.misalignment and slot.strides == contiguous_strides(slot.shape) for slot in (t.w, t.w_scale))
+    return plan.Problem(m, experts, n, k, k // t.a_scale.shape[1] if k else plan.WEIGHT_GROUP, dense)
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
+    if not (problem.length and problem.n):
+        return []
+    if chosen.implementation == "hopper":
+        from floorline.kernels.grouped_gemm_fp8_fp4 import hopper
+
+        return hopper.launches(problem, chosen, t)
+    from floorline.kernels.grouped_gemm_fp8_fp4 import portable
+
+    return portable.launches(problem, chosen, t)
+
+
+def _trial(device: torch.device) -> Callable[[], Tensor]:
+    """Groups of every width of tile, with more tiles than SMs and more steps than stages."""
+    generator, n, k = torch.Generator(device).manual_seed(0), 1296, 1280
+    counts = torch.tensor([0, *range(0, 200, 7)], device=device)
+    m, experts = int(counts.sum()), len(counts) - 1
+
+    def draw(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=generator, device=device, dtype=torch.uint8)
+
+    a = torch.randn(m, k, generator=generator, device=device).to(torch.float8_e4m3fn)
+    rest = (draw(125, 129, m, k // 32), draw(0, 256, experts, n, k // 2), draw(119, 123, experts, n, k // 32))
+    return lambda: grouped_gemm_fp8_fp4(a, *rest, counts.cumsum(0).int())
+
+
+_OP = Op(
+    name="grouped_gemm_fp8_fp4",
+    inputs=dict.fromkeys(("a", "a_scale", "w", "w_scale", "offsets"), "Tensor"),
+    outputs=("out",),
+    options={},
+    in_place=lambda t: {},
+    check=_check,
+    results=lambda t: [((t.a.shape[0], t.w.shape[1]), torch.bfloat16)],
+    problem=_problem,
+    planner=plan,
+    launches=_launches,
+    reference=lambda t: reference.grouped_gemm_fp8_fp4(
+        a=t.a, a_scale=t.a_scale, w=t.w, w_scale=t.w_scale, offsets=t.offsets, out=t.out
+    ),
+    trial=_trial,
+)

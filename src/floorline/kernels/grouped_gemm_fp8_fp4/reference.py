@@ -1,0 +1,22 @@
+"""The definition, an expert at a time, with fp32 sums."""
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.formats.experts import scaled
+from floorline.kernels.formats.numbers import decode_e2m1
+
+
+def grouped_gemm_fp8_fp4(
+    *, a: Tensor, a_scale: Tensor, w: Tensor, w_scale: Tensor, offsets: Tensor, out: Tensor | None = None
+) -> Tensor:
+    """fp32, unless `out` has another dtype. The operands are exact in TF32, so that setting changes nothing."""
+    if out is None:
+        out = torch.zeros((len(a), w.shape[1]), dtype=torch.float32, device=a.device)
+    bounds = offsets.clamp(0, len(a)).tolist()
+    with torch.autocast(a.device.type, enabled=False):
+        for expert in range(len(w)):
+            rows = slice(bounds[expert], bounds[expert + 1])
+            if rows.start < rows.stop:
+                out[rows] = scaled(a[rows].float(), a_scale[rows]) @ scaled(decode_e2m1(w[expert]), w_scale[expert]).T
+    return out

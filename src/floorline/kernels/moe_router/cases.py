@@ -1,0 +1,64 @@
+"""Inputs, the judge and peers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from floorline.kernels.case import Case, Contender, Inputs, Outputs, Prepared, Shapes, normal
+from floorline.kernels.moe_router import reference
+from floorline.kernels.moe_router.op import moe_router
+from floorline.kernels.moe_router.spec import TIE
+
+TOP_K = 6
+
+
+def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    return {
+        "x": normal(shapes["x"], generator),
+        "weight": normal(shapes["weight"], generator) * max(shapes["x"][1], 1) ** -0.5,
+        "bias": 0.1 * normal(shapes["bias"], generator),
+    }
+
+
+def _ours(inputs: Inputs) -> Callable[[], Any]:
+    return functools.partial(moe_router, inputs["x"], inputs["weight"], inputs["bias"], scale=inputs.get("scale", 1.0))
+
+
+def judge(inputs: Inputs, outputs: Outputs, expected: Outputs) -> dict[str, str | None]:
+    """By what the ids score, so that near ties may fall either way. The weights must be those of the ids given."""
+    ids, scores = outputs["ids"].long(), reference.scores_of(inputs["x"], inputs["weight"])
+    if ((ids < 0) | (ids >= scores.shape[1])).any():
+        return {"ids": "an id is outside the experts", "weights": None}
+    ranking, picked = scores + inputs["bias"], scores.gather(1, ids)
+    gaps = (ranking.gather(1, ids) - ranking.gather(1, expected["ids"].long())).abs()
+    misplaced = (~(gaps < TIE) & (ids != expected["ids"])).any(1) | (ids.sort().values.diff() == 0).any(1)
+    wanted = picked / (picked.sum(1, keepdim=True) + 1e-20) * inputs.get("scale", 1.0)
+    off = ~torch.isclose(outputs["weights"], wanted, rtol=1e-4, atol=1e-6).all(1)
+
+    def fault(name: str, wrong: torch.Tensor, right: torch.Tensor) -> str | None:
+        if not wrong.any():
+            return None
+        row = int(wrong.byte().argmax())
+        return f"{int(wrong.sum())} rows are wrong; row {row} is {outputs[name][row].tolist()}, not {right[row].tolist()}"
+
+    return {"ids": fault("ids", misplaced, expected["ids"]), "weights": fault("weights", off, wanted)}
+
+
+def _sglang(inputs: Inputs) -> Prepared:
+    from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
+
+    x, weight, bias = inputs["x"], inputs["weight"].t(), inputs["bias"]
+    gate = functools.partial(
+        moe_fused_gate,
+        routed_scaling_factor=inputs.get("scale", 1.0),
+        apply_routed_scaling_factor_on_output=True,
+        renormalize_epsilon=1e-20,
+        sqrtsoftplus_log1p=True,
+    )
+    return Prepared(lambda: gate(torch.mm(x, weight, out_dtype=torch.float32), bias, TOP_K, "sqrtsoftplus")[::-1])
+
+
+_PEERS = (Contender("cuBLAS + SGLang", _sglang, "sglang"),)
+CASES = {"moe_router": Case(_build, reference.moe_router, _ours, _PEERS, judge=judge)}

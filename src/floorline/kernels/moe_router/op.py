@@ -1,0 +1,102 @@
+"""The public call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.moe_router import plan, reference
+from floorline.kernels.runtime.dispatch import Op, split_out
+from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.slot import require_number
+
+MAX_EXPERTS = 1024  # one warp holds a token's scores
+MAX_TOP_K = 32
+MAX_SIZE = 2**30  # of M and D; tile coordinates are 32-bit
+
+
+def moe_router(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    *,
+    top_k: int = 6,
+    scale: float = 1.0,
+    out: tuple[Tensor | None, Tensor | None] | Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their weights, as DeepSeek-V4.1 chooses them. All of it is in fp32:
+
+        score = sqrt(softplus(x @ weight.T))
+        ids = the top_k largest of score + bias, best first
+        weights = scale * score[ids] / (sum(score[ids]) + 1e-20)
+
+    Ties go to the lower id, and NaN ranks as +inf does, so a token's ids are always distinct and in range.
+
+    Args:
+        x: [M, D], bf16 or fp16. M may be 0.
+        weight: [E, D], of x's dtype, with up to 1024 experts.
+        bias: [E], fp32. It only ranks.
+        top_k: from 1 to 32, and at most E.
+        scale: what a token's weights sum to.
+        out: (ids, weights), to write into.
+        workspace: uint8 scratch memory for the logits, in place of allocating it.
+
+    Returns:
+        ids [M, top_k] int32, and weights [M, top_k] fp32.
+
+    Rows must be contiguous and may have any stride.
+    """
+    tensors = _OP([x, weight, bias, *split_out(out, 2), workspace], (top_k, scale))
+    return tensors[3], tensors[4]
+
+
+def _check(t: Any) -> None:
+    t.x.require(["M", "D"], [torch.bfloat16, torch.float16])
+    t.weight.require(["E", t.x.shape[1]], [t.x.dtype])
+    experts = t.weight.shape[0]
+    t.bias.require([experts], [torch.float32])
+    if max(t.x.shape) > MAX_SIZE:
+        raise ValueError(f"x: no dimension may exceed {MAX_SIZE}, got {list(t.x.shape)}")
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"weight: there must be 1 to {MAX_EXPERTS} experts, got {experts}")
+    if isinstance(t.top_k, bool) or not isinstance(t.top_k, int):
+        raise TypeError(f"top_k: must be an int, got {type(t.top_k).__name__}")
+    if not 1 <= t.top_k <= min(experts, MAX_TOP_K):
+        raise ValueError(f"top_k: must be from 1 to {min(experts, MAX_TOP_K)} with {experts} experts, got {t.top_k}")
+    require_number("scale", t.scale)
+
+
+def _problem(t: Any) -> plan.Problem:
+    aligned = all(
+        not slot.misalignment and slot.strides[0] % 8 == 0 and slot.strides[0] >= slot.shape[1] > 0
+        for slot in (t.x, t.weight)
+    )
+    return plan.Problem(t.x.shape[0], *t.weight.shape, t.top_k, aligned)
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
+    from floorline.kernels.moe_router import portable
+
+    return portable.launches(problem, chosen, t) if problem.length else []
+
+
+def _reference(t: Any) -> None:
+    ids, weights = reference.moe_router(x=t.x, weight=t.weight, bias=t.bias, top_k=t.top_k, scale=t.scale)
+    t.ids.copy_(ids)
+    t.weights.copy_(weights)
+
+
+_OP = Op(
+    name="moe_router",
+    inputs={"x": "Tensor", "weight": "Tensor", "bias": "Tensor"},
+    outputs=("ids", "weights"),
+    options={"top_k": "int", "scale": "float"},
+    in_place=lambda t: {},
+    check=_check,
+    results=lambda t: [((t.x.shape[0], t.top_k), dtype) for dtype in (torch.int32, torch.float32)],
+    problem=_problem,
+    planner=plan,
+    launches=_launches,
+    reference=_reference,
+)

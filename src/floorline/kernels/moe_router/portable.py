@@ -1,0 +1,142 @@
+"""The product, split along the width, and a kernel that sums the splits, scores and selects."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from floorline.kernels.moe_router.plan import Plan, Problem
+from floorline.kernels.parts.tiles import slid_back
+from floorline.kernels.planning import ceil_div, next_power_of_2
+from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.slot import Slot
+
+TAKEN = tl.constexpr(-(2**31))  # below the key of -inf
+
+
+@triton.jit
+def _store(logits, total, first_row, first_expert, lowest_row, M, EXPERTS: tl.constexpr):
+    """`total` is [experts, tokens]."""
+    expert = first_expert + tl.arange(0, total.shape[0])[:, None]
+    row = first_row + tl.arange(0, total.shape[1])[None, :]
+    inside = (row >= lowest_row) & (row < M) & (expert < EXPERTS)
+    tl.store(logits + (row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * EXPERTS + expert, total, inside)
+
+
+@triton.jit(do_not_specialize=["M"])
+def router_logits_kernel(
+    x, x_more, weight, workspace, M, x_stride, weight_stride,
+    EXPERTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, MORE: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, SPLITS: tl.constexpr, OVERLAPPED: tl.constexpr,
+):  # fmt: skip
+    """Writes fp32 [M, SPLITS, EXPERTS]. The operands are TMA descriptors if their strides are None."""
+    if OVERLAPPED:
+        tl.extra.cuda.gdc_launch_dependents()
+    COLUMN_TILES: tl.constexpr = (EXPERTS + COLUMNS - 1) // COLUMNS
+    STEPS: tl.constexpr = (WIDTH + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
+    own_row, first_expert = tl.program_id(0) // COLUMN_TILES * (ROWS + MORE), tl.program_id(0) % COLUMN_TILES * COLUMNS
+    first_row = slid_back(own_row, M, ROWS + MORE)
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    if MORE:
+        more = tl.zeros((COLUMNS, MORE), tl.float32)
+    for step in range(STEPS):
+        first = (tl.program_id(1) * STEPS + step) * DEPTH
+        if x_stride is None:
+            weights, tokens = weight.load([first_expert, first]), x.load([first_row, first])
+        else:
+            k, expert = first + tl.arange(0, DEPTH)[None, :], first_expert + tl.arange(0, COLUMNS)[:, None]
+            row, k_inside = first_row + tl.arange(0, ROWS)[:, None], (k < WIDTH) | (WIDTH % (DEPTH * SPLITS) == 0)
+            known = (expert < EXPERTS) | (EXPERTS % COLUMNS == 0)
+            weights = tl.load(weight + expert.to(tl.int64) * weight_stride + k, known & k_inside, 0.0)
+            tokens = tl.load(x + row.to(tl.int64) * x_stride + k, (row < M) & k_inside, 0.0)
+        total = tl.dot(weights, tokens.T, total)
+        if MORE:
+            more = tl.dot(weights, x_more.load([first_row + ROWS, first]).T, more)
+    logits = workspace.to(tl.pointer_type(tl.float32))
+    _store(logits, total, first_row, first_expert, own_row, M, EXPERTS)
+    if MORE:
+        _store(logits, more, first_row + ROWS, first_expert, own_row, M, EXPERTS)
+
+
+@triton.jit
+def _score(z):
+    """sqrt(softplus(z)), with softplus(z) = max(z, 0) + log1p(t) and t = exp(-|z|)."""
+    t = tl.exp(-tl.abs(z))
+    # log1p(t) / t on [0, 1], to 3e-7.
+    ratio = ((-0.00857488 * t + 0.04421526) * t - 0.10785570) * t + 0.17757211
+    ratio = (((ratio * t - 0.24499701) * t + 0.33276198) * t - 0.49997452) * t + 0.99999981
+    # The fast square root takes subnormals for 0, and their roots are as large as the 1e-20 in the denominator.
+    boost = tl.where(z < 0, 2.0**32, 1.0)
+    root = tl.sqrt(tl.maximum(z, 0.0) + t * boost * ratio)
+    return root * tl.where(z < 0, 2.0**-16, 1.0)
+
+
+@triton.jit
+def _key(ranking):
+    """An int32 in the order of the floats, with NaN level with +inf."""
+    bits = tl.where(ranking == ranking, ranking, float("inf")).to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, TAKEN - bits, bits)
+
+
+@triton.jit
+def _select(logits, bias, ids, weights, scale, wanted, rounds, EXPERTS: tl.constexpr, SPLITS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PLACES: tl.constexpr, UNROLL: tl.constexpr):
+    expert, place = tl.arange(0, BLOCK), tl.arange(0, PLACES)
+    known = expert < EXPERTS
+    z = tl.load(logits + expert, known & wanted, 0.0)
+    for split in tl.static_range(1, SPLITS):
+        z += tl.load(logits + split * EXPERTS + expert, known & wanted, 0.0)
+    score = tl.where(known, _score(z), 0.0)
+    keys, chosen = tl.where(known, _key(score + bias), TAKEN), tl.zeros((PLACES,), tl.int32)
+    for rank in range(TOP_K if UNROLL > 1 else rounds):
+        best = tl.min(tl.where(known & (keys == tl.max(keys, 0)), expert, BLOCK), 0)
+        keys, chosen = tl.where(expert == best, TAKEN, keys), tl.where(place == rank, best, chosen)
+    picked = tl.where(place < TOP_K, tl.gather(score, chosen, 0), 0.0)
+    tl.store(ids + place, chosen, wanted & (place < TOP_K))
+    tl.store(weights + place, picked / (tl.sum(picked, 0) + 1e-20) * scale, wanted & (place < TOP_K))
+
+
+@triton.jit(do_not_specialize=["ids_stride", "weights_stride", "passes"])
+def router_select_kernel(
+    workspace, bias, ids, weights, ids_stride, weights_stride, scale, passes, rounds,
+    EXPERTS: tl.constexpr, SPLITS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PLACES: tl.constexpr,
+    OVERLAPPED: tl.constexpr, UNROLL: tl.constexpr,
+):  # fmt: skip
+    """One token a program."""
+    row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    logits = workspace.to(tl.pointer_type(tl.float32)) + row * (SPLITS * EXPERTS)
+    biases = tl.load(bias + expert, expert < EXPERTS, 0.0)
+    for left in range(passes, 0, -1):
+        if OVERLAPPED and left == 1:
+            tl.extra.cuda.gdc_wait()
+        _select(logits, biases, ids + row * ids_stride, weights + row * weights_stride, scale, left == 1, rounds, EXPERTS, SPLITS, TOP_K, BLOCK, PLACES, UNROLL)
+
+
+def _blocks(slot: Slot, rows: int, columns: int) -> Any:
+    return TensorDescriptor(slot, list(slot.shape), list(slot.strides), [rows, columns]) if rows else None
+
+
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
+    m, experts, rows = problem.length, problem.experts, 1 << (plan.rows.bit_length() - 1)
+    if plan.tma:
+        blocks = ((t.x, rows), (t.x, plan.rows - rows), (t.weight, plan.columns))
+        operands, strides = [_blocks(slot, size, plan.depth) for slot, size in blocks], [None, None]
+    else:
+        operands, strides = [t.x, None, t.weight], [t.x.strides[0], t.weight.strides[0]]
+    tiling = (experts, problem.width, rows, plan.rows - rows, plan.columns, plan.depth, plan.splits, plan.overlapped)
+    results = (t.ids, t.weights, t.ids.strides[0], t.weights.strides[0], float(t.scale), 1 + plan.rehearse, problem.top_k)
+    sizes = (experts, plan.splits, problem.top_k, next_power_of_2(experts), next_power_of_2(problem.top_k))
+    return [
+        Launch(
+            router_logits_kernel,
+            (ceil_div(m, plan.rows) * ceil_div(experts, plan.columns), plan.splits, 1),
+            (*operands, t.workspace, m, *strides, *tiling),
+            {"num_warps": plan.warps, "num_stages": plan.stages},
+        ),
+        Launch(
+            router_select_kernel,
+            (m, 1, 1),
+            (t.workspace, t.bias, *results, *sizes, plan.overlapped, plan.tokens),
+            {"num_warps": plan.select_warps, "num_stages": 1, "launch_pdl": plan.overlapped, "maxnreg": 255 if plan.splits > 2 else 64},
+        ),
+    ]

@@ -1,0 +1,73 @@
+"""The public call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.formats.experts import ACTIVATION_GROUPS
+from floorline.kernels.quantize_fp8 import plan, reference
+from floorline.kernels.runtime.dispatch import Op, split_out
+from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.slot import FLOATS
+
+MAX_SIZE = 2**30  # of M and K
+MAX_ELEMENTS = 2**40  # with that, the programs number under 2^31
+
+
+def quantize_activations_fp8(
+    x: Tensor, *, group_size: int = 32, out: tuple[Tensor | None, Tensor | None] | Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The `a` and `a_scale` of `grouped_gemm_fp8_fp4`. Every implementation gives the same bits.
+
+    A group's scale is the smallest power of two that is no less than max(amax, 1e-4) / 448, and its values are divided
+    by it and rounded to nearest, ties to even. A group that holds NaN or an infinity becomes all NaN.
+
+    Args:
+        x: [M, K], bf16, fp16 or fp32. Rows must be contiguous and may have any stride.
+        group_size: 32 or 128, which must divide K.
+        out: (a, a_scale), to write into.
+
+    Returns:
+        a [M, K] float8_e4m3fn, and a_scale [M, K / group_size] uint8, in which b means 2^(b - 127).
+    """
+    tensors = _OP([x, *split_out(out, 2), None], (group_size,))
+    return tensors[1], tensors[2]
+
+
+def _check(t: Any) -> None:
+    t.x.require(["M", "K"], FLOATS)
+    if not isinstance(t.group_size, int) or t.group_size not in ACTIVATION_GROUPS:
+        raise ValueError(f"group_size: must be 32 or 128, got {t.group_size!r}")
+    m, k = t.x.shape
+    if k % t.group_size:
+        raise ValueError(f"x: K must be a multiple of the group size, {t.group_size}, got {k}")
+    if max(m, k) > MAX_SIZE or m * k > MAX_ELEMENTS:
+        raise ValueError(f"x: no dimension may exceed 2^30, nor their product 2^40, got {[m, k]}")
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
+    from floorline.kernels.quantize_fp8 import portable
+
+    return portable.launches(problem, chosen, t)
+
+
+def _reference(t: Any) -> None:
+    a, a_scale = reference.quantize_activations_fp8(t.x, t.group_size)
+    t.a.copy_(a)
+    t.a_scale.copy_(a_scale)
+
+
+_OP = Op(
+    name="quantize_activations_fp8",
+    inputs={"x": "Tensor"},
+    outputs=("a", "a_scale"),
+    options={"group_size": "int"},
+    in_place=lambda t: {},
+    check=_check,
+    results=lambda t: [(t.x.shape, torch.float8_e4m3fn), ((t.x.shape[0], t.x.shape[1] // t.group_size), torch.uint8)],
+    problem=lambda t: plan.Problem(*t.x.shape),
+    planner=plan,
+    launches=_launches,
+    reference=_reference,
+)

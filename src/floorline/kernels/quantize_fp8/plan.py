@@ -1,0 +1,32 @@
+"""A program quantises a run of groups of one row."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from floorline.hardware.device import Device
+
+
+@dataclass(frozen=True)
+class Problem:
+    length: int  # M
+    k: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    columns: int
+    warps: int
+    implementation: ClassVar[str] = "triton"
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    """Sixteen values a thread, so that their codes leave in one store."""
+    return Plan(2048, 4)
+
+
+def candidates(problem: Problem, device: Device) -> list[Plan]:
+    return [default(problem, device)]
+
+
+def workspace_bytes(problem: Problem, plan: Plan) -> int:
+    return 0
