@@ -67,7 +67,7 @@ def humming_call(layer: Any, operands: dict[str, torch.Tensor], most_rows: int |
     tuning = dict(get_heuristics_config(layer.humming_config, len(operands["inputs"]), **kind))
     for name in ("block_shape", "warp_shape") if most_rows else ():
         tuning[name] = (min(tuning[name][0], most_rows), *tuning[name][1:])
-    return functools.partial(layer, **operands, compute_config=kind, tuning_config=tuning)
+    return functools.partial(layer, **operands, compute_config=kind, tuning_config=[[0, 2**30, tuning]])
 
 
 def _humming(inputs: Inputs, fp8: bool, most_rows: int | None = None) -> Prepared:

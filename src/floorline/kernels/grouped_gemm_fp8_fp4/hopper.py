@@ -17,6 +17,7 @@ from floorline.kernels.runtime.gluon import (
     gl,
     jit,
     mbarrier,
+    mma_v2,
     reinterpret,
     release_next_kernel,
     tma_load,
@@ -43,6 +44,8 @@ _UNPACK = gl.constexpr(
     )
     + "}"
 )
+
+_CHEAP = gl.constexpr("{.reg .b32 t;" + "".join(f"and.b32 t, $8, {0x9F40_9F40 + (p << 7)}; mov.b32 {{${2*p}, ${2*p+1}}}, t;" for p in range(4)) + "}")
 
 
 @triton.constexpr_function
@@ -77,8 +80,10 @@ def _next(stage, phase, STAGES: gl.constexpr):
 
 
 @jit(do_not_specialize=["M"])
-def widen_kernel(a, a_scale, workspace, M, a_stride, scale_stride, K, GROUP: gl.constexpr, ROWS: gl.constexpr):
+def widen_kernel(a, a_scale, workspace, M, a_stride, scale_stride, K, GROUP: gl.constexpr, ROWS: gl.constexpr, FAKE: gl.constexpr):
     release_next_kernel()
+    if gl.program_id(0) == 0:
+        _stamp((workspace + (M + 2 * PIECE).to(gl.int64) * K * 2).to(gl.pointer_type(gl.int32)), 6, FAKE)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [2, 16], [gl.num_warps(), 1], [1, 0])
     spans = K // 256
     row = (gl.program_id(0) // spans * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]).to(gl.int64)
@@ -95,7 +100,14 @@ def widen_kernel(a, a_scale, workspace, M, a_stride, scale_stride, K, GROUP: gl.
     k = gl.arange(0, 256, gl.SliceLayout(0, STORED))[None, :]
     gl.store(wide + row * K + first + k, gl.convert_layout(values, STORED), row < M)
     if gl.program_id(0) == 0:
-        gl.store((wide + (M + PIECE).to(gl.int64) * K).to(gl.pointer_type(gl.int32)), 0)
+        gl.store((wide + (M + 2 * PIECE).to(gl.int64) * K).to(gl.pointer_type(gl.int32)), 0)
+        _stamp((wide + (M + 2 * PIECE).to(gl.int64) * K).to(gl.pointer_type(gl.int32)), 5, FAKE)
+
+
+@jit
+def _stamp(counter, i, FAKE: gl.constexpr):
+    if FAKE & 2:
+        gl.inline_asm_elementwise("{.reg .b32 t; mov.u32 t, %globaltimer_lo; st.global.u32 [$1], t;} // $0", "=r,l", [(counter + 256 + gl.program_id(0) * 128 + i).to(gl.int64)], gl.int32, False, 1)
 
 
 @jit
@@ -121,7 +133,7 @@ def _prefetch(address, size):
 
 
 @jit
-def _produce(W, A, w_scale, offsets, counter, ring, M, experts, N, K, EXPERTS: gl.constexpr, ROWS: gl.constexpr, PREFETCH: gl.constexpr, FAKE: gl.constexpr, THREADS: gl.constexpr):
+def _produce(W, A, A4, w_scale, offsets, counter, ring, M, experts, N, K, EXPERTS: gl.constexpr, ROWS: gl.constexpr, PREFETCH: gl.constexpr, FAKE: gl.constexpr, THREADS: gl.constexpr):
     w_tiles, scales, a_tiles, notes, full, free = ring
     STAGES: gl.constexpr = w_tiles.shape[0]
     COLUMNS: gl.constexpr = w_tiles.shape[1]
@@ -130,6 +142,7 @@ def _produce(W, A, w_scale, offsets, counter, ring, M, experts, N, K, EXPERTS: g
     PIECES: gl.constexpr = (ROWS + PIECE - 1) // PIECE
     FLAT: gl.constexpr = gl.BlockedLayout([1], [32], [PRODUCER_WARPS], [0])
     COPY: gl.constexpr = gl.BlockedLayout([1, 4 * WORDS], [32, 1], [PRODUCER_WARPS, 1], [1, 0])
+    _stamp(counter, 1, FAKE)
     every = gl.arange(0, EXPERTS, gl.BlockedLayout([EXPERTS // 32], [32], [PRODUCER_WARPS], [0]))
     counted, field = count_tiles(offsets, every, experts, M, ROWS), gl.arange(0, 4, FLAT)
     kept = gl.allocate_shared_memory(gl.int32, [EXPERTS], gl.SwizzledSharedLayout(1, 1, 1, [0]), counted)
@@ -138,10 +151,13 @@ def _produce(W, A, w_scale, offsets, counter, ring, M, experts, N, K, EXPERTS: g
     byte = gl.arange(0, 4 * WORDS, gl.SliceLayout(0, COPY))[None, :]
     column_tiles, tile, stage, phase = gl.cdiv(N, COLUMNS), gl.program_id(0), 0, 1
     expert, row, rows = find_tile(tile // column_tiles, counted, offsets, experts, M, ROWS)
+    _stamp(counter, 2, FAKE)
     while rows > 0:
         column = gl.minimum(tile % column_tiles * COLUMNS, N - COLUMNS)
         w_row = expert * N + column
         its_scales = w_scale + w_row.to(gl.int64) * scale_stride
+        if FAKE & 4:
+            its_scales = w_scale + (w_row % 4096).to(gl.int64) * scale_stride
         if PREFETCH:
             _prefetch(its_scales, COLUMNS * scale_stride)
         for step in range(K // DEPTH):
@@ -149,21 +165,32 @@ def _produce(W, A, w_scale, offsets, counter, ring, M, experts, N, K, EXPERTS: g
             arrived = full.index(stage)
             if step == 0:
                 notes.index(stage).store(gl.where(field == 0, rows, gl.where(field == 1, row, column)))
-            pieces = _opaque(gl.cdiv(rows, PIECE))
+            pieces = _opaque(gl.cdiv(rows, PIECE) if not FAKE & 8 else gl.minimum(rows, 1))
+            fours = (pieces + 1) // 4 if PIECES >= 4 else 0
+            pieces = gl.maximum(pieces, 4 * fours)
             for n in gl.static_range(1, PIECES + 1):
                 mbarrier.expect(arrived, (COLUMNS + 4 * n * PIECE) * DEPTH // 2, pred=pieces == n)
-            if FAKE:
+            if FAKE & 1:
                 tma_load(W, [w_row * (K // DEPTH) + step * COLUMNS, 0], arrived, w_tiles.index(stage))
             else:
                 tma_load(W, [w_row, step * (DEPTH // 2)], arrived, w_tiles.index(stage))
             stride = _opaque(K // DEPTH) * (4 * WORDS)
             async_load(scales.index(stage), its_scales + step * (4 * WORDS) + (own % 32 * stride + byte) + (own & ~31) * stride)
             async_arrive(arrived, False)
+            _stamp(counter, 10 + 3 * step, FAKE)
             wait_for_previous_kernel()
-            for piece in range(pieces):
+            _stamp(counter, 11 + 3 * step, FAKE)
+            if PIECES >= 4:
+                tall = reinterpret(a_tiles, gl.uint8, [a_tiles.shape[0] // 4, 4 * PIECE, 2 * CHUNK], a_tiles.layout)
+                for four in range(fours):
+                    for chunk in gl.static_range(DEPTH // CHUNK):
+                        spot = (stage * (DEPTH // CHUNK) + chunk) * (_leading(PIECES) // 4) + four
+                        tma_load(A4, [row + four * 4 * PIECE, 2 * (step * DEPTH + chunk * CHUNK)], arrived, tall.index(spot))
+            for piece in range(4 * fours, pieces):
                 for chunk in gl.static_range(DEPTH // CHUNK):
                     place = _place(stage * (DEPTH // CHUNK) + chunk, piece, STAGES * DEPTH // CHUNK, PIECES)
                     tma_load(A, [row + piece * PIECE, 2 * (step * DEPTH + chunk * CHUNK)], arrived, a_tiles.index(place))
+            _stamp(counter, 12 + 3 * step, FAKE)
             stage, phase = _next(stage, phase, STAGES)
         tile = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
         expert, row, rows = find_tile(tile // column_tiles, kept.load(every.type.layout), offsets, experts, M, ROWS)
@@ -178,12 +205,12 @@ def _produce(W, A, w_scale, offsets, counter, ring, M, experts, N, K, EXPERTS: g
 
 
 @jit
-def _unpacked(words, factors, LAYOUT: gl.constexpr):
+def _unpacked(words, factors, LAYOUT: gl.constexpr, ASM: gl.constexpr):
     """[columns, lane, word] to the left operand [columns, CHUNK]."""
     COLUMNS: gl.constexpr = words.shape[0]
     WARPS: gl.constexpr = gl.num_warps()
     v0, v4, v1, v5, v2, v6, v3, v7 = gl.inline_asm_elementwise(
-        _UNPACK, "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, factors], (gl.bfloat16,) * 8, True, 1
+        ASM, "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, factors], (gl.bfloat16,) * 8, True, 1
     )
     values = gl.join(gl.join(gl.join(v0, v2), gl.join(v1, v3)), gl.join(gl.join(v4, v6), gl.join(v5, v7)))
     values = values.reshape(8 * WARPS, COLUMNS // (16 * WARPS), 2, 4, 4, 2).permute(1, 0, 2, 4, 3, 5)
@@ -239,7 +266,7 @@ def _result_layout(rows: int, columns: int, warps: int) -> Any:
 
 
 @jit
-def _multiply(out, out_stride, ring, stage, phase, rows, K, WIDTH: gl.constexpr, OVERLAP: gl.constexpr):
+def _multiply(out, out_stride, ring, stage, phase, rows, K, WIDTH: gl.constexpr, OVERLAP: gl.constexpr, SYNC: gl.constexpr, counter, FAKE: gl.constexpr):
     w_tiles, scales, a_tiles, _, full, free = ring
     STAGES: gl.constexpr = w_tiles.shape[0]
     COLUMNS: gl.constexpr = w_tiles.shape[1]
@@ -249,7 +276,7 @@ def _multiply(out, out_stride, ring, stage, phase, rows, K, WIDTH: gl.constexpr,
     ROWS: gl.constexpr = _leading(WIDTH)
     MORE: gl.constexpr = WIDTH - ROWS
     WORDS: gl.constexpr = _word_layout(COLUMNS, WARPS)
-    PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, ROWS, 16])
+    PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1], [16, 8]) if SYNC else gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, ROWS, 16])
     total = gl.zeros((COLUMNS, ROWS), gl.float32, PRODUCT)
     if MORE:
         OTHER: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, MORE, 16])
@@ -259,14 +286,19 @@ def _multiply(out, out_stride, ring, stage, phase, rows, K, WIDTH: gl.constexpr,
     for _step in range(K // DEPTH):
         if OVERLAP < 5:
             mbarrier.wait(full.index(stage), phase)
+        _stamp(counter, 80 + _step, FAKE)
         for half in gl.static_range(DEPTH // 128):
             chunks = _chunks(all_words.index(stage).slice(16 * half, 16, 1).load(WORDS))
             exponents = all_scales.index(stage).slice(4 * half, 4, 1).load(chunks[0].type.layout)
             factors = gl.minimum((exponents.to(gl.uint32) + (126 - BOOST)) * 0x00800080, 0x7FC07FC0)
             for chunk in gl.static_range(4):
                 slot = stage * (DEPTH // CHUNK) + 2 * half + chunk // 2
-                weights = _unpacked(chunks[chunk], factors, gl.DotOperandLayout(0, PRODUCT, 2))
-                total = warpgroup_mma(weights, _activations(a_tiles, _place(slot, 0, STAGES * DEPTH // CHUNK, PIECES), ROWS, chunk % 2), total, is_async=True)
+                weights = _unpacked(chunks[chunk], factors, gl.DotOperandLayout(0, PRODUCT, 2), _CHEAP if FAKE & 16 else _UNPACK)
+                right = _activations(a_tiles, _place(slot, 0, STAGES * DEPTH // CHUNK, PIECES), ROWS, chunk % 2)
+                if SYNC:
+                    total = mma_v2(weights, right.load(gl.DotOperandLayout(1, PRODUCT, 2)), total)
+                else:
+                    total = warpgroup_mma(weights, right, total, is_async=True)
                 if 4 * half + chunk == DEPTH // 32 - (1 if OVERLAP == 7 else 2) and OVERLAP >= 5:
                     coming, its_phase = _next(stage, phase, STAGES)
                     mbarrier.wait(full.index(coming), its_phase)
@@ -274,7 +306,7 @@ def _multiply(out, out_stride, ring, stage, phase, rows, K, WIDTH: gl.constexpr,
                     weights = gl.convert_layout(weights, gl.DotOperandLayout(0, OTHER, 2), assert_trivial=True)
                     more = warpgroup_mma(weights, _activations(a_tiles, _place(slot, ROWS // PIECE, STAGES * DEPTH // CHUNK, PIECES), MORE, chunk % 2), more, is_async=True)
                     total, more = warpgroup_mma_wait(2 * (OVERLAP % 4 > 0) * (OVERLAP == 2 or 4 * half + chunk + 1 < DEPTH // 32), deps=[total, more])
-                else:
+                elif not SYNC:
                     total = warpgroup_mma_wait(1 * (OVERLAP % 4 > 0) * (OVERLAP == 2 or 4 * half + chunk + 1 < DEPTH // 32), deps=[total])
                 if OVERLAP == 2 and half + chunk == 0:
                     mbarrier.arrive(free.index(gl.where(stage == 0, STAGES - 1, stage - 1)), pred=_step > 0)
@@ -289,7 +321,9 @@ def _multiply(out, out_stride, ring, stage, phase, rows, K, WIDTH: gl.constexpr,
         else:
             total = warpgroup_mma_wait(0, deps=[total])
         mbarrier.arrive(free.index(gl.where(stage == 0, STAGES - 1, stage - 1)))
+    _stamp(counter, 3, FAKE)
     _store(out, out_stride, total, rows)
+    _stamp(counter, 4, FAKE)
     if MORE:
         _store(out + ROWS * out_stride, out_stride, more, rows - ROWS)
     return stage, phase
@@ -317,7 +351,7 @@ def _read_note(ring, stage, phase):
 
 
 @jit
-def _consume(out, out_stride, ring, K, WIDTHS: gl.constexpr, OVERLAP: gl.constexpr):
+def _consume(out, out_stride, ring, K, WIDTHS: gl.constexpr, OVERLAP: gl.constexpr, SYNC: gl.constexpr, counter, FAKE: gl.constexpr):
     stage, phase = 0, 0
     if OVERLAP > 2:
         for empty in range(ring[0].shape[0]):
@@ -328,15 +362,15 @@ def _consume(out, out_stride, ring, K, WIDTHS: gl.constexpr, OVERLAP: gl.constex
         for i in gl.static_range(1, 32):
             if WIDTHS >> i & 1:
                 if rows > _narrower(WIDTHS, i) and rows <= 8 * i:
-                    stage, phase = _multiply(corner, out_stride, ring, stage, phase, rows, K, 8 * i, OVERLAP)
+                    stage, phase = _multiply(corner, out_stride, ring, stage, phase, rows, K, 8 * i, OVERLAP, 8 * i <= SYNC, counter, FAKE)
         rows, row, column = _read_note(ring, stage, phase)
 
 
 @jit(do_not_specialize=["M", "experts"])
 def grouped_stream_kernel(
-    W, A, w_scale, offsets, out, workspace, M, experts, N, K, out_stride,
+    W, A, A4, w_scale, offsets, out, workspace, M, experts, N, K, out_stride,
     EXPERTS: gl.constexpr, ROWS: gl.constexpr, STAGES: gl.constexpr, WIDTHS: gl.constexpr,
-    OVERLAP: gl.constexpr, REGISTERS: gl.constexpr, PREFETCH: gl.constexpr, FAKE: gl.constexpr,
+    OVERLAP: gl.constexpr, REGISTERS: gl.constexpr, PREFETCH: gl.constexpr, FAKE: gl.constexpr, SYNC: gl.constexpr,
 ):  # fmt: skip
     COLUMNS: gl.constexpr = W.block_type.shape[0]
     DEPTH: gl.constexpr = 2 * W.block_type.shape[1]
@@ -351,11 +385,12 @@ def grouped_stream_kernel(
         mbarrier.init(free.index(i), count=1)
     ring = (w_tiles, scales, a_tiles, notes, full, free)
     THREADS: gl.constexpr = 32 * (gl.num_warps() + 1) if OVERLAP > 2 else 0
-    counter = (workspace + (M + PIECE).to(gl.int64) * K * 2).to(gl.pointer_type(gl.int32))
+    counter = (workspace + (M + 2 * PIECE).to(gl.int64) * K * 2).to(gl.pointer_type(gl.int32))
+    _stamp(counter, 0, FAKE)
     gl.warp_specialize(
         [
-            (_consume, (out, out_stride, ring, K, WIDTHS, OVERLAP)),
-            (_produce, (W, A, w_scale, offsets, counter, ring, M, experts, N, K, EXPERTS, ROWS, PREFETCH, FAKE, THREADS)),
+            (_consume, (out, out_stride, ring, K, WIDTHS, OVERLAP, SYNC, counter, FAKE)),
+            (_produce, (W, A, A4, w_scale, offsets, counter, ring, M, experts, N, K, EXPERTS, ROWS, PREFETCH, FAKE, THREADS)),
         ],
         [PRODUCER_WARPS],
         [REGISTERS],
@@ -364,14 +399,14 @@ def grouped_stream_kernel(
 
 def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     m, experts, n, k = problem.length, problem.experts, problem.n, problem.k
-    widening = (t.a, t.a_scale, t.workspace, m, t.a.strides[0], t.a_scale.strides[0], k, problem.group, 8)
+    widening = (t.a, t.a_scale, t.workspace, m, t.a.strides[0], t.a_scale.strides[0], k, problem.group, 8, plan.fake & 2)
     weights = dataclasses.replace(t.w, shape=(experts * n, k // 2), strides=(k // 2, 1))
-    if plan.fake:
+    if plan.fake & 1:
         weights = dataclasses.replace(t.w, shape=(experts * n * k // plan.depth, plan.depth // 2), strides=(plan.depth // 2, 1))
-    wide = dataclasses.replace(t.workspace, shape=(m + planner.PIECE, 2 * k), strides=(2 * k, 1))
-    operands = (blocks(weights, plan.columns, plan.depth // 2), blocks(wide, planner.PIECE, 2 * CHUNK.value))
+    wide = dataclasses.replace(t.workspace, shape=(m + 2 * planner.PIECE, 2 * k), strides=(2 * k, 1))
+    operands = (blocks(weights, plan.columns, plan.depth // 2), blocks(wide, planner.PIECE, 2 * CHUNK.value), blocks(wide, 4 * planner.PIECE, 2 * CHUNK.value))
     tensors = (*operands, t.w_scale, t.offsets, t.out, t.workspace)
-    tiling = (max(128, next_power_of_2(experts)), plan.rows, plan.stages, sum(1 << width // 8 for width in plan.widths), plan.overlap, plan.consumers, plan.prefetch, plan.fake)
+    tiling = (max(128, next_power_of_2(experts)), plan.rows, plan.stages, sum(1 << width // 8 for width in plan.widths), plan.overlap, plan.consumers, plan.prefetch, plan.fake, plan.sync)
     return [
         Launch(widen_kernel, (ceil_div(m, 8) * (k // 256), 1, 1), widening, {"num_warps": 4}),
         Launch(

@@ -34,6 +34,7 @@ class Plan:
     registers: int = 0
     prefetch: int = 1
     fake: int = 0
+    sync: int = 0
 
     @property
     def implementation(self) -> str:
@@ -56,7 +57,7 @@ def candidates(problem: Problem, device: Device) -> list[Plan]:
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
     """The activations in bf16, a piece of rows that may be loaded but is never used, and the tile counter."""
-    return 2 * (problem.length + PIECE) * problem.k + 16 if plan.programs and problem.length else 0
+    return 2 * (problem.length + 2 * PIECE) * problem.k + 16 if plan.programs and problem.length else 0
 
 
 def longest_with_workspace(problem: Problem, device: Device) -> int:

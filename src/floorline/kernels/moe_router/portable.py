@@ -80,36 +80,39 @@ def _key(ranking):
 
 
 @triton.jit
-def _select(logits, bias, ids, weights, scale, wanted, rounds, EXPERTS: tl.constexpr, SPLITS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PLACES: tl.constexpr, UNROLL: tl.constexpr):
-    expert, place = tl.arange(0, BLOCK), tl.arange(0, PLACES)
-    known = expert < EXPERTS
-    z = tl.load(logits + expert, known & wanted, 0.0)
-    for split in tl.static_range(1, SPLITS):
-        z += tl.load(logits + split * EXPERTS + expert, known & wanted, 0.0)
+def _select(z, bias, expert, known, place, top_k):
+    """The best `top_k` experts of each row of logits, and their scores."""
     score = tl.where(known, _score(z), 0.0)
-    keys, chosen = tl.where(known, _key(score + bias), TAKEN), tl.zeros((PLACES,), tl.int32)
-    for rank in range(TOP_K if UNROLL > 1 else rounds):
-        best = tl.min(tl.where(known & (keys == tl.max(keys, 0)), expert, BLOCK), 0)
+    keys, chosen = tl.where(known, _key(score + bias), TAKEN), tl.zeros_like(place)
+    for rank in range(top_k):
+        best = tl.min(tl.where(known & (keys == tl.max(keys, -1, keep_dims=True)), expert, z.shape[-1]), -1, keep_dims=True)
         keys, chosen = tl.where(expert == best, TAKEN, keys), tl.where(place == rank, best, chosen)
-    picked = tl.where(place < TOP_K, tl.gather(score, chosen, 0), 0.0)
-    tl.store(ids + place, chosen, wanted & (place < TOP_K))
-    tl.store(weights + place, picked / (tl.sum(picked, 0) + 1e-20) * scale, wanted & (place < TOP_K))
+    return chosen, tl.where(place < top_k, tl.gather(score, chosen, -1), 0.0)
 
 
-@triton.jit(do_not_specialize=["ids_stride", "weights_stride", "passes"])
+@triton.jit(do_not_specialize=["M", "ids_stride", "weights_stride", "passes", "top_k"])
 def router_select_kernel(
-    workspace, bias, ids, weights, ids_stride, weights_stride, scale, passes, rounds,
+    workspace, bias, ids, weights, M, ids_stride, weights_stride, scale, passes, top_k,
     EXPERTS: tl.constexpr, SPLITS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PLACES: tl.constexpr,
-    OVERLAPPED: tl.constexpr, UNROLL: tl.constexpr,
+    OVERLAPPED: tl.constexpr, UNROLL: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """One token a program."""
-    row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    logits = workspace.to(tl.pointer_type(tl.float32)) + row * (SPLITS * EXPERTS)
-    biases = tl.load(bias + expert, expert < EXPERTS, 0.0)
+    row, expert, place = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, PLACES)
+    if TOKENS > 1:  # for the interpreter; on a GPU, even a leading axis of 1 costs a third more instructions
+        row = row * TOKENS + tl.arange(0, TOKENS)[:, None]
+        expert, place = expert[None, :], place[None, :].broadcast_to(TOKENS, PLACES)
+    logits, known = workspace.to(tl.pointer_type(tl.float32)) + row * (SPLITS * EXPERTS) + expert, expert < EXPERTS
+    biases = tl.load(bias + expert, known, 0.0)
     for left in range(passes, 0, -1):
         if OVERLAPPED and left == 1:
             tl.extra.cuda.gdc_wait()
-        _select(logits, biases, ids + row * ids_stride, weights + row * weights_stride, scale, left == 1, rounds, EXPERTS, SPLITS, TOP_K, BLOCK, PLACES, UNROLL)
+        wanted = ((row < M) | (TOKENS == 1)) & (left == 1)
+        z = tl.load(logits, known & wanted, 0.0)
+        for split in tl.static_range(1, SPLITS):
+            z += tl.load(logits + split * EXPERTS, known & wanted, 0.0)
+        chosen, scores = _select(z, biases, expert, known, place, TOP_K if UNROLL > 1 else top_k)
+        shares = scores / (tl.sum(scores, -1, keep_dims=True) + 1e-20) * scale
+        tl.store(ids + row * ids_stride + place, chosen, wanted & (place < top_k))
+        tl.store(weights + row * weights_stride + place, shares, wanted & (place < top_k))
 
 
 def _blocks(slot: Slot, rows: int, columns: int) -> Any:
@@ -124,7 +127,7 @@ def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     else:
         operands, strides = [t.x, None, t.weight], [t.x.strides[0], t.weight.strides[0]]
     tiling = (experts, problem.width, rows, plan.rows - rows, plan.columns, plan.depth, plan.splits, plan.overlapped)
-    results = (t.ids, t.weights, t.ids.strides[0], t.weights.strides[0], float(t.scale), 1 + plan.rehearse, problem.top_k)
+    results = (t.ids, t.weights, m, t.ids.strides[0], t.weights.strides[0], float(t.scale), 1 + plan.rehearse, problem.top_k)
     sizes = (experts, plan.splits, problem.top_k, next_power_of_2(experts), next_power_of_2(problem.top_k))
     return [
         Launch(
@@ -135,8 +138,8 @@ def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
         ),
         Launch(
             router_select_kernel,
-            (m, 1, 1),
-            (t.workspace, t.bias, *results, *sizes, plan.overlapped, plan.tokens),
+            (ceil_div(m, plan.select_warps), 1, 1),
+            (t.workspace, t.bias, *results, *sizes, plan.overlapped, plan.tokens, plan.select_warps),
             {"num_warps": plan.select_warps, "num_stages": 1, "launch_pdl": plan.overlapped, "maxnreg": 255 if plan.splits > 2 else 64},
         ),
     ]
