@@ -21,7 +21,7 @@ from floorline.kernels.runtime.choice import facts
 GROUPED = BUILTINS[0].name
 N, K = (272, 512) if DEVICE.type == "cuda" else (24, 128)  # on an H100, enough for the Gluon kernel
 PLANS = planner.candidates(planner.Problem(1, 8, N, K, 32, True), facts(DEVICE))
-every_plan = pytest.mark.parametrize("plan", PLANS, ids=lambda plan: f"{plan.implementation}-{plan.rows}")
+every_plan = pytest.mark.parametrize("plan", PLANS, ids=lambda plan: f"{plan.rows}x{plan.columns}")
 
 
 def with_counts(counts, n=N, k=K, group=32, seed=0):
@@ -174,7 +174,15 @@ def test_the_gluon_kernel_gets_only_what_it_can_take():
         return planner.default(planner.Problem(**problem), device).implementation
 
     assert implementation() == implementation(length=49152, k=2304, group=128) == "hopper"
-    for changes in ({"device": A100}, {"dense": False}, {"k": 2880}, {"k": 0}, {"n": 248}, {"n": 260}, {"experts": 1025}):
+    for changes in (
+        {"device": A100},
+        {"dense": False},
+        {"k": 2880},
+        {"k": 0},
+        {"n": 248},
+        {"n": 260},
+        {"experts": 513},
+    ):
         assert implementation(**changes) == "triton"
 
 

@@ -15,6 +15,8 @@ from floorline.kernels.grouped_gemm_fp8_fp4.op import grouped_gemm_fp8_fp4
 from floorline.kernels.grouped_gemm_fp8_fp4.spec import GROUPED_GEMM, routed_rows
 from floorline.kernels.quantize_fp8.reference import quantize_activations_fp8
 
+_GROUPED = {"gemm_type": "grouped_contiguous"}
+
 
 def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, torch.Tensor]:
     def integers(name: str, low: int, high: int) -> torch.Tensor:
@@ -59,18 +61,22 @@ def humming_operands(inputs: Inputs, fp8: bool) -> dict[str, torch.Tensor]:
     return operands | {"inputs": a, "input_scale": decode_ue8m0(scales)}
 
 
-def humming_call(layer: Any, operands: dict[str, torch.Tensor], most_rows: int | None) -> Callable[[], torch.Tensor]:
-    """With its own choice of tile for this M, so that it compiles one kernel and not all of its table."""
+def humming_tuning(config: Any, rows: int, fp8: bool, split: bool) -> dict[str, Any]:
+    """Its own choice for this M, so that it compiles one kernel and not all of its table."""
     from humming.tune import get_heuristics_config
 
-    kind = {"gemm_type": "grouped_contiguous"}
-    tuning = dict(get_heuristics_config(layer.humming_config, len(operands["inputs"]), **kind))
-    for name in ("block_shape", "warp_shape") if most_rows else ():
-        tuning[name] = (min(tuning[name][0], most_rows), *tuning[name][1:])
-    return functools.partial(layer, **operands, compute_config=kind, tuning_config=[[0, 2**30, tuning]])
+    tuning = dict(get_heuristics_config(config, rows, **_GROUPED)) | {"use_stream_k": split}
+    for name in ("block_shape", "warp_shape") if fp8 else ():  # from 128 rows up, its FP8 tiles are 30 times slower
+        tuning[name] = (min(tuning[name][0], 96), *tuning[name][1:])
+    return tuning
 
 
-def _humming(inputs: Inputs, fp8: bool, most_rows: int | None = None) -> Prepared:
+def humming_call(layer: Any, operands: dict[str, torch.Tensor], split: bool) -> Callable[[], torch.Tensor]:
+    tuning = humming_tuning(layer.humming_config, len(operands["inputs"]), "input_scale" in operands, split)
+    return functools.partial(layer, **operands, compute_config=_GROUPED, tuning_config=[[0, 2**30, tuning]])
+
+
+def _humming(inputs: Inputs, fp8: bool, split: bool) -> Prepared:
     layer, operands = humming_layer(inputs, fp8), humming_operands(inputs, fp8)
     versions = [t._version for t in inputs.values()]
 
@@ -82,11 +88,19 @@ def _humming(inputs: Inputs, fp8: bool, most_rows: int | None = None) -> Prepare
             for name, value in humming_operands(inputs, fp8).items():
                 operands[name].copy_(value)
 
-    return Prepared(humming_call(layer, operands, most_rows), reset)
+    return Prepared(humming_call(layer, operands, split), reset)
 
 
+def _peer(name: str, fp8: bool, split: bool, **options: Any) -> Contender:
+    return Contender(name, functools.partial(_humming, fp8=fp8, split=split), "humming", **options)
+
+
+# By default Humming splits its last tiles along K and adds the parts in bf16, which can miss the tolerance. Unsplit, it
+# stands in where that happens. Its bf16 kernel is the faster one only for the tallest groups.
 _PEERS = (
-    Contender("Humming FP8", functools.partial(_humming, fp8=True), "humming"),
-    Contender("Humming bf16", functools.partial(_humming, fp8=False), "humming"),
+    _peer("Humming FP8", fp8=True, split=True),
+    _peer("Humming bf16", fp8=False, split=True),
+    _peer("Humming FP8 unsplit", fp8=True, split=False),
+    _peer("Humming bf16 unsplit", fp8=False, split=False, suits=lambda n: n["M"] > 64 * n["E"]),
 )
 CASES = {"grouped_gemm_fp8_fp4": Case(_build, reference.grouped_gemm_fp8_fp4, _ours, _PEERS)}

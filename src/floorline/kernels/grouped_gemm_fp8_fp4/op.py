@@ -27,7 +27,27 @@ def grouped_gemm_fp8_fp4(
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
-    """TODO"""
+    """Each row of activations times its expert's weights, summed in fp32 and rounded once to bf16:
+
+        out[m] = dequantised a[m] @ dequantised w[e].T    for offsets[e] <= m < offsets[e + 1]
+
+    A scale byte b means 2^(b - 127), and 255 is NaN. `quantize_activations_fp8` and `quantize_weights_fp4` make the
+    operands. The weights of an expert with no rows are not read.
+
+    Args:
+        a: [M, K] float8_e4m3fn, sorted by expert. K is a multiple of 32, and M may be 0.
+        a_scale: [M, K / 32] or [M, K / 128] uint8.
+        w: [E, N, K / 2] uint8: pairs of e2m1, low nibble first. There may be up to 4096 experts.
+        w_scale: [E, N, K / 32] uint8.
+        offsets: [E + 1] int32, rising from 0 to M, on the same device. They are clamped to that range. A row that no
+            expert owns is not written, and one that several own gets either's result.
+        out: [M, N] bf16, to write into.
+        workspace: uint8 scratch memory, in place of allocating it. The `hopper` kernel needs about 2 M K bytes.
+
+    Rows must be contiguous and may have any stride. The `hopper` kernel needs contiguous weights and scales, up to
+    512 experts, K divisible by 256, and N of 256 or more and divisible by 8. It is exact for weight scales from 2^-60
+    to 2^64 and activations below 2^63; smaller weights fade to 0, and larger operands give NaN or an infinity.
+    """
     return _OP([a, a_scale, w, w_scale, offsets, out, workspace], ())[5]
 
 
@@ -38,7 +58,9 @@ def _check(t: Any) -> None:
         raise ValueError(f"a: K must be a multiple of {plan.WEIGHT_GROUP}, the weights' scale group, got {k}")
     t.a_scale.require([m, "K / G"], [torch.uint8])
     if all(t.a_scale.shape[1] * group != k for group in ACTIVATION_GROUPS):
-        raise ValueError(f"a_scale: shape must be [M, K / 32] or [M, K / 128] with K = {k}, got {list(t.a_scale.shape)}")
+        raise ValueError(
+            f"a_scale: shape must be [M, K / 32] or [M, K / 128] with K = {k}, got {list(t.a_scale.shape)}"
+        )
     t.w.require(["E", "N", k // 2], [torch.uint8])
     experts, n, _ = t.w.shape
     t.w_scale.require([experts, n, k // plan.WEIGHT_GROUP], [torch.uint8])
@@ -54,6 +76,7 @@ def _check(t: Any) -> None:
 def _problem(t: Any) -> plan.Problem:
     (m, k), (experts, n, _) = t.a.shape, t.w.shape
     dense = all(not slot.misalignment and slot.strides == contiguous_strides(slot.shape) for slot in (t.w, t.w_scale))
+    dense &= not t.out.misalignment and t.out.strides[0] % 8 == 0 and t.out.strides[0] < 2**28
     return plan.Problem(m, experts, n, k, k // t.a_scale.shape[1] if k else plan.WEIGHT_GROUP, dense)
 
 

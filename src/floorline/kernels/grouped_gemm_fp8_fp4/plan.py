@@ -6,8 +6,12 @@ from floorline.hardware.device import Device
 from floorline.kernels.planning import next_power_of_2
 
 WEIGHT_GROUP = 32
-PIECE = 16  # rows of activations in one TMA load
-MOST_HOPPER_EXPERTS = 1024  # the producer keeps the offsets in registers
+CONSUMER_COLUMNS = 128  # of one warpgroup of the Gluon kernel
+SPARE_ROWS = 32  # of the workspace: a tile's loads may end this far past its rows
+MOST_HOPPER_EXPERTS = 512  # one warp searches them, and more would spill
+
+# The heights of tile that each Gluon plan has a loop for, by the tallest. Each is one or two powers of two.
+HEIGHTS = {32: (8, 16, 32), 64: (32, 64), 144: (32, 64, 80, 128, 144), 160: (32, 64, 96, 128, 160)}
 
 
 @dataclass(frozen=True)
@@ -22,19 +26,11 @@ class Problem:
 
 @dataclass(frozen=True)
 class Plan:
-    rows: int  # of the largest tile
+    rows: int  # of the tallest tile
     columns: int
     depth: int  # of K in a pipeline stage
     stages: int
-    warps: int = 4
     programs: int = 0  # of the Gluon kernel, which is persistent
-    consumers: int = 0
-    widths: tuple = ()
-    overlap: int = 0
-    registers: int = 0
-    prefetch: int = 1
-    fake: int = 0
-    sync: int = 0
 
     @property
     def implementation(self) -> str:
@@ -43,22 +39,38 @@ class Plan:
 
 def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
-        return Plan(64, min(max(16, next_power_of_2(problem.n)), 256), min(max(32, next_power_of_2(problem.k)), 1024), 1)
-    return Plan(16 if problem.length <= 16 * problem.experts else 64, 64, 128, 3)
-
-
-def default(problem: Problem, device: Device) -> Plan:
-    return portable(problem, device)
+        columns, depth = (min(max(WEIGHT_GROUP, next_power_of_2(n)), 512) for n in (problem.n, problem.k))
+        return Plan(64, columns, depth, stages=1)
+    return Plan(16 if problem.length <= 16 * problem.experts else 64, 64, 128, stages=3)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    return [default(problem, device)]
+    """From the shortest tiles to the tallest, each with as many stages as shared memory holds."""
+    whole = problem.k > 0 and problem.k % 256 == 0 and problem.n >= 256 and problem.n % 8 == 0
+    if not (device.sm == (9, 0) and problem.dense and whole and problem.experts <= MOST_HOPPER_EXPERTS):
+        return [portable(problem, device)]
+    sms = device.multiprocessors
+    # Two programs an SM cover each other's starts and ends, which gains up to 5% for a few experts.
+    return [
+        Plan(32, 128, 256, 3, 2 * sms),
+        Plan(64, 256, 256, 3, sms),
+        Plan(64, 128, 128, 4, 2 * sms),
+        Plan(144, 256, 128, 4, sms),
+        Plan(160, 256, 128, 3, sms),
+    ]
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    """A group taller than the tile unpacks its weights again, so the tile leaves room above the mean."""
+    plans = candidates(problem, device)
+    return next((plan for plan in plans if 1.6 * problem.length <= plan.rows * problem.experts), plans[-1])
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
-    """The activations in bf16, a piece of rows that may be loaded but is never used, and the tile counter."""
-    return 2 * (problem.length + 2 * PIECE) * problem.k + 16 if plan.programs and problem.length else 0
+    """The activations in bf16, and the counter that hands out tiles."""
+    return 2 * (problem.length + SPARE_ROWS) * problem.k + 16 if plan.programs and problem.length else 0
 
 
 def longest_with_workspace(problem: Problem, device: Device) -> int:
-    return 2**31
+    """It only grows with M."""
+    return 0

@@ -75,12 +75,12 @@ def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     codes = dataclasses.replace(t.a, dtype=torch.uint8)  # Triton refuses even a pointer to FP8 on SM80
     tensors = (codes, t.a_scale, t.w, t.w_scale, t.offsets, t.out)
     strides = (t.a.strides[0], t.a_scale.strides[0], *t.w.strides[:2], *t.w_scale.strides[:2], t.out.strides[0])
-    tiling = (problem.group, max(128, next_power_of_2(experts)), plan.rows, plan.columns, plan.depth)
+    tiling = (problem.group, next_power_of_2(experts), plan.rows, plan.columns, plan.depth)
     return [
         Launch(
             grouped_gemm_kernel,
             (most_row_tiles * ceil_div(problem.n, plan.columns), 1, 1),
             (*tensors, m, experts, problem.n, problem.k, *strides, *tiling),
-            {"num_warps": plan.warps, "num_stages": plan.stages},
+            {"num_warps": 4, "num_stages": plan.stages},
         )
     ]

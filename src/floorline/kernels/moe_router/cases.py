@@ -41,7 +41,9 @@ def judge(inputs: Inputs, outputs: Outputs, expected: Outputs) -> dict[str, str 
         if not wrong.any():
             return None
         row = int(wrong.byte().argmax())
-        return f"{int(wrong.sum())} rows are wrong; row {row} is {outputs[name][row].tolist()}, not {right[row].tolist()}"
+        return (
+            f"{int(wrong.sum())} rows are wrong; row {row} is {outputs[name][row].tolist()}, not {right[row].tolist()}"
+        )
 
     return {"ids": fault("ids", misplaced, expected["ids"]), "weights": fault("weights", off, wanted)}
 

@@ -1,9 +1,30 @@
-"""Choosing a tile and the splits of the width."""
+"""Choosing a tile and the splits of the width.
 
+At every length the product is bound by how fast an SM takes in its operands, so the estimate is waves of tiles, each
+as long as its loads and its partial sums. Splits fill the SMs that the tiles alone would leave idle.
+"""
+
+import functools
 from dataclasses import dataclass
+from typing import ClassVar
 
 from floorline.hardware.device import Device
 from floorline.kernels.planning import ceil_div, next_power_of_2
+
+LOAD_BYTES_PER_CYCLE = 56  # of one SM
+PARTIAL_BYTES_PER_CYCLE = 12  # written, and then read by the selection
+START_CYCLES = 3000
+SPLIT_CYCLES = 50  # that each split adds to the selection
+
+# (rows, columns, depth, the splits to choose from). Up to 16 tokens, pointers save the fetch of TMA's descriptors.
+_POINTER_TILES = ((16, 32, 128, (10,)), (64, 64, 64, (1, 5)))
+_TMA_TILES = (
+    (16, 64, 256, (5,)),
+    (32, 64, 256, (5,)),
+    (64, 64, 128, (5,)),
+    (96, 64, 128, (1, 2, 5)),
+    (192, 128, 64, (1, 2)),
+)
 
 
 @dataclass(frozen=True)
@@ -19,27 +40,58 @@ class Problem:
 class Plan:
     rows: int  # tokens; with TMA, the sum of one or two powers of two
     columns: int  # experts
-    depth: int
-    splits: int  # of the width
+    depth: int  # of the width in a pipeline stage
+    splits: int
     stages: int
-    warps: int = 4
     tma: bool = False
     overlapped: bool = False  # the selection starts while the product runs, which needs SM90
-    rehearse: bool = False
-    tokens: int = 1
-    select_warps: int = 1
-
-    @property
-    def implementation(self) -> str:
-        return "triton"
+    tokens: int = 1  # of one program of the selection
+    implementation: ClassVar[str] = "triton"
 
 
-def default(problem: Problem, device: Device) -> Plan:
-    return Plan(64, 128, 256, 2, 1)
+def _tiles(problem: Problem, plan: Plan) -> int:
+    return ceil_div(problem.length, plan.rows) * ceil_div(problem.experts, plan.columns)
+
+
+def _cycles(problem: Problem, plan: Plan, device: Device) -> float:
+    depth = ceil_div(problem.width, plan.depth * plan.splits) * plan.depth
+    loading = 2 * (plan.rows + plan.columns) * depth / LOAD_BYTES_PER_CYCLE
+    per_tile = START_CYCLES + loading + 4 * plan.rows * plan.columns / PARTIAL_BYTES_PER_CYCLE
+    return ceil_div(_tiles(problem, plan) * plan.splits, device.multiprocessors) * per_tile + SPLIT_CYCLES * plan.splits
+
+
+@functools.cache
+def _plans(tma: bool, device: Device) -> tuple[Plan, ...]:
+    """With as many stages as pay and shared memory holds."""
+    room, most = device.shared_bytes - 512, 6 if tma else 4
+    return tuple(
+        Plan(
+            rows,
+            columns,
+            depth,
+            splits,
+            min(most, 1024 // depth, room // (2 * (rows + columns) * depth)),
+            tma,
+            device.sm >= (9, 0),
+        )
+        for rows, columns, depth, choices in (_TMA_TILES if tma else _POINTER_TILES)
+        for splits in choices
+    )
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    return [default(problem, device)]
+    """The four that the estimate likes best."""
+    if not device.is_gpu:
+        sizes = (problem.length, problem.experts, problem.width)
+        rows, columns, depth = (min(max(16, next_power_of_2(n)), 512) for n in sizes)
+        return [Plan(rows, columns, depth, splits=1, stages=1, tokens=rows)]
+    tma = problem.aligned and device.sm == (9, 0) and problem.length > 16
+    useful = (p for p in _plans(tma, device) if p.splits == 1 or _tiles(problem, p) < device.multiprocessors)
+    return sorted(useful, key=lambda plan: _cycles(problem, plan, device))[:4]
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    return candidates(problem, device)[0]
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
@@ -47,4 +99,5 @@ def workspace_bytes(problem: Problem, plan: Plan) -> int:
 
 
 def longest_with_workspace(problem: Problem, device: Device) -> int:
-    return 2**31
+    """The need can fall where a longer call gets fewer splits, and past a wave of tiles there are none."""
+    return device.multiprocessors * max(rows for rows, *_ in _TMA_TILES)

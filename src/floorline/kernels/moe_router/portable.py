@@ -1,4 +1,8 @@
-"""The product, split along the width, and a kernel that sums the splits, scores and selects."""
+"""The product, split along the width, and a kernel that sums the splits in a fixed order, scores and selects.
+
+On SM90 the second starts with the first and waits on the SMs, which saves 1.2 us. One kernel would need counters that
+someone has cleared. The experts are wgmma's 64-row operand, which lets the tokens be few.
+"""
 
 from typing import Any
 
@@ -85,34 +89,35 @@ def _select(z, bias, expert, known, place, top_k):
     score = tl.where(known, _score(z), 0.0)
     keys, chosen = tl.where(known, _key(score + bias), TAKEN), tl.zeros_like(place)
     for rank in range(top_k):
-        best = tl.min(tl.where(known & (keys == tl.max(keys, -1, keep_dims=True)), expert, z.shape[-1]), -1, keep_dims=True)
+        level = known & (keys == tl.max(keys, -1, keep_dims=True))
+        best = tl.min(tl.where(level, expert, z.shape[-1]), -1, keep_dims=True)
         keys, chosen = tl.where(expert == best, TAKEN, keys), tl.where(place == rank, best, chosen)
     return chosen, tl.where(place < top_k, tl.gather(score, chosen, -1), 0.0)
 
 
-@triton.jit(do_not_specialize=["M", "ids_stride", "weights_stride", "passes", "top_k"])
+@triton.jit(do_not_specialize=["M", "ids_stride", "weights_stride", "top_k"])
 def router_select_kernel(
-    workspace, bias, ids, weights, M, ids_stride, weights_stride, scale, passes, top_k,
-    EXPERTS: tl.constexpr, SPLITS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PLACES: tl.constexpr,
-    OVERLAPPED: tl.constexpr, UNROLL: tl.constexpr, TOKENS: tl.constexpr,
+    workspace, bias, ids, weights, M, ids_stride, weights_stride, scale, top_k,
+    EXPERTS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PLACES: tl.constexpr, TOKENS: tl.constexpr,
+    OVERLAPPED: tl.constexpr,
 ):  # fmt: skip
+    """One warp a token. `top_k` is no constant, because a loop is faster than unrolled code that must be fetched."""
     row, expert, place = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, PLACES)
     if TOKENS > 1:  # for the interpreter; on a GPU, even a leading axis of 1 costs a third more instructions
         row = row * TOKENS + tl.arange(0, TOKENS)[:, None]
         expert, place = expert[None, :], place[None, :].broadcast_to(TOKENS, PLACES)
-    logits, known = workspace.to(tl.pointer_type(tl.float32)) + row * (SPLITS * EXPERTS) + expert, expert < EXPERTS
+    logits = workspace.to(tl.pointer_type(tl.float32)) + row * (SPLITS * EXPERTS) + expert
+    known, inside = expert < EXPERTS, (row < M) | (TOKENS == 1)
     biases = tl.load(bias + expert, known, 0.0)
-    for left in range(passes, 0, -1):
-        if OVERLAPPED and left == 1:
-            tl.extra.cuda.gdc_wait()
-        wanted = ((row < M) | (TOKENS == 1)) & (left == 1)
-        z = tl.load(logits, known & wanted, 0.0)
-        for split in tl.static_range(1, SPLITS):
-            z += tl.load(logits + split * EXPERTS, known & wanted, 0.0)
-        chosen, scores = _select(z, biases, expert, known, place, TOP_K if UNROLL > 1 else top_k)
-        shares = scores / (tl.sum(scores, -1, keep_dims=True) + 1e-20) * scale
-        tl.store(ids + row * ids_stride + place, chosen, wanted & (place < top_k))
-        tl.store(weights + row * weights_stride + place, shares, wanted & (place < top_k))
+    if OVERLAPPED:
+        tl.extra.cuda.gdc_wait()
+    z = tl.load(logits, known & inside, 0.0)
+    for split in tl.static_range(1, SPLITS):
+        z += tl.load(logits + split * EXPERTS, known & inside, 0.0)
+    chosen, scores = _select(z, biases, expert, known, place, top_k)
+    shares = scores / (tl.sum(scores, -1, keep_dims=True) + 1e-20) * scale
+    tl.store(ids + row * ids_stride + place, chosen, inside & (place < top_k))
+    tl.store(weights + row * weights_stride + place, shares, inside & (place < top_k))
 
 
 def _blocks(slot: Slot, rows: int, columns: int) -> Any:
@@ -127,19 +132,21 @@ def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     else:
         operands, strides = [t.x, None, t.weight], [t.x.strides[0], t.weight.strides[0]]
     tiling = (experts, problem.width, rows, plan.rows - rows, plan.columns, plan.depth, plan.splits, plan.overlapped)
-    results = (t.ids, t.weights, m, t.ids.strides[0], t.weights.strides[0], float(t.scale), 1 + plan.rehearse, problem.top_k)
-    sizes = (experts, plan.splits, problem.top_k, next_power_of_2(experts), next_power_of_2(problem.top_k))
+    results = (t.ids, t.weights, m, t.ids.strides[0], t.weights.strides[0], float(t.scale), problem.top_k)
+    sizes = (experts, plan.splits, next_power_of_2(experts), next_power_of_2(problem.top_k), plan.tokens)
+    # Room to have every split's loads in flight together, or else for 32 tokens on an SM.
+    registers = 255 if plan.splits > 2 or experts > 384 else 64
     return [
         Launch(
             router_logits_kernel,
             (ceil_div(m, plan.rows) * ceil_div(experts, plan.columns), plan.splits, 1),
             (*operands, t.workspace, m, *strides, *tiling),
-            {"num_warps": plan.warps, "num_stages": plan.stages},
+            {"num_warps": 4, "num_stages": plan.stages},
         ),
         Launch(
             router_select_kernel,
-            (ceil_div(m, plan.select_warps), 1, 1),
-            (t.workspace, t.bias, *results, *sizes, plan.overlapped, plan.tokens, plan.select_warps),
-            {"num_warps": plan.select_warps, "num_stages": 1, "launch_pdl": plan.overlapped, "maxnreg": 255 if plan.splits > 2 else 64},
+            (ceil_div(m, plan.tokens), 1, 1),
+            (t.workspace, t.bias, *results, *sizes, plan.overlapped),
+            {"num_warps": 1, "launch_pdl": plan.overlapped, "maxnreg": registers},
         ),
     ]
