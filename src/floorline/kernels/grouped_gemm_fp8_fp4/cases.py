@@ -65,7 +65,7 @@ def humming_tuning(config: Any, rows: int, fp8: bool, split: bool) -> dict[str, 
     """Its own choice for this M, so that it compiles one kernel and not all of its table."""
     from humming.tune import get_heuristics_config
 
-    tuning = dict(get_heuristics_config(config, rows, **_GROUPED)) | {"use_stream_k": split}
+    tuning: dict[str, Any] = dict(get_heuristics_config(config, rows, **_GROUPED)) | {"use_stream_k": split}
     for name in ("block_shape", "warp_shape") if fp8 else ():  # from 128 rows up, its FP8 tiles are 30 times slower
         tuning[name] = (min(tuning[name][0], 96), *tuning[name][1:])
     return tuning

@@ -72,7 +72,7 @@ def _problem(t: Any) -> plan.Problem:
         not slot.misalignment and slot.strides[0] % 8 == 0 and slot.strides[0] >= slot.shape[1] > 0
         for slot in (t.x, t.weight)
     )
-    return plan.Problem(t.x.shape[0], *t.weight.shape, t.top_k, aligned)
+    return plan.Problem(t.x.shape[0], t.weight.shape[0], t.x.shape[1], t.top_k, aligned)
 
 
 def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
