@@ -96,7 +96,7 @@ def _peer(name: str, fp8: bool, split: bool, **options: Any) -> Contender:
 
 
 # By default Humming splits its last tiles along K and adds the parts in bf16, which can miss the tolerance. Unsplit, it
-# stands in where that happens. Its bf16 kernel is the faster one only for the tallest groups.
+# passes, and is as fast from 2304 rows up. Its bf16 kernel is the faster one only for the tallest groups.
 _PEERS = (
     _peer("Humming FP8", fp8=True, split=True),
     _peer("Humming bf16", fp8=False, split=True),

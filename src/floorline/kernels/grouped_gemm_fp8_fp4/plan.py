@@ -10,8 +10,9 @@ CONSUMER_COLUMNS = 128  # of one warpgroup of the Gluon kernel
 SPARE_ROWS = 32  # of the workspace: a tile's loads may end this far past its rows
 MOST_HOPPER_EXPERTS = 512  # one warp searches them, and more would spill
 
-# The heights of tile that each Gluon plan has a loop for, by the tallest. Each is one or two powers of two.
-HEIGHTS = {32: (8, 16, 32), 64: (32, 64), 144: (32, 64, 80, 128, 144), 160: (32, 64, 96, 128, 160)}
+# The heights of tile that each Gluon plan has a loop for, by the tallest. Each is one or two powers of two;
+# a second one of 16 costs nearly as much as one of 32.
+HEIGHTS = {32: (8, 16, 32), 64: (32, 64), 160: (32, 64, 96, 128, 160)}
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,7 @@ def candidates(problem: Problem, device: Device) -> list[Plan]:
         return [portable(problem, device)]
     sms = device.multiprocessors
     # Two programs an SM cover each other's starts and ends, which gains up to 5% for a few experts.
-    return [
-        Plan(32, 128, 256, 3, 2 * sms),
-        Plan(64, 256, 256, 3, sms),
-        Plan(64, 128, 128, 4, 2 * sms),
-        Plan(144, 256, 128, 4, sms),
-        Plan(160, 256, 128, 3, sms),
-    ]
+    return [Plan(32, 128, 256, 3, 2 * sms), Plan(64, 128, 128, 4, 2 * sms), Plan(160, 256, 128, 3, sms)]
 
 
 def default(problem: Problem, device: Device) -> Plan:
