@@ -12,31 +12,38 @@ from floorline.kernels.formats.experts import scaled
 from floorline.kernels.formats.numbers import decode_ue8m0
 from floorline.kernels.grouped_gemm_fp8_fp4 import reference
 from floorline.kernels.grouped_gemm_fp8_fp4.op import grouped_gemm_fp8_fp4
-from floorline.kernels.grouped_gemm_fp8_fp4.spec import GROUPED_GEMM, routed_rows
+from floorline.kernels.grouped_gemm_fp8_fp4.spec import routed_rows
 from floorline.kernels.quantize_fp8.reference import quantize_activations_fp8
 
 _GROUPED = {"gemm_type": "grouped_contiguous"}
 
 
 def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, torch.Tensor]:
-    def integers(name: str, low: int, high: int) -> torch.Tensor:
-        return torch.randint(low, high, shapes[name], generator=generator, device=generator.device, dtype=torch.uint8)
-
+    """An axis `skew`, which no definition has, makes some experts more popular than others."""
     n = shapes.axes
-    group = 32 if n["K"] == 32 * n["a_groups"] else 128
+
+    def integers(per_byte: int, low: int, high: int) -> torch.Tensor:
+        shape = (n["E"], n["N"], n["K"] // per_byte)
+        return torch.randint(low, high, shape, generator=generator, device=generator.device, dtype=torch.uint8)
+
+    group = 128 if n["K"] == 128 * n["a_groups"] else 32
     a, a_scale = quantize_activations_fp8(normal(shapes["a"], generator), group)
     offsets = [0, *itertools.accumulate(routed_rows(n["M"], n["E"], n.get("skew", 0)))]
     return {
         "a": a,
         "a_scale": a_scale,
-        "w": integers("w", 0, 256),
-        "w_scale": integers("w_scale", 119, 123),
+        "w": integers(2, 0, 256),
+        "w_scale": integers(32, 119, 123),
         "offsets": torch.tensor(offsets, dtype=torch.int32, device=generator.device),
     }
 
 
+def _unsigned(inputs: Inputs) -> Inputs:
+    return {name: t.view(torch.uint8) if t.dtype == torch.int8 else t for name, t in inputs.items()}
+
+
 def _ours(inputs: Inputs) -> Callable[[], torch.Tensor]:
-    return functools.partial(grouped_gemm_fp8_fp4, *(inputs[each.name] for each in GROUPED_GEMM.inputs))
+    return functools.partial(grouped_gemm_fp8_fp4, **_unsigned(inputs))
 
 
 def humming_layer(inputs: Inputs, fp8: bool) -> Any:
@@ -77,6 +84,7 @@ def humming_call(layer: Any, operands: dict[str, torch.Tensor], split: bool) -> 
 
 
 def _humming(inputs: Inputs, fp8: bool, split: bool) -> Prepared:
+    inputs = _unsigned(inputs)
     layer, operands = humming_layer(inputs, fp8), humming_operands(inputs, fp8)
     versions = [t._version for t in inputs.values()]
 

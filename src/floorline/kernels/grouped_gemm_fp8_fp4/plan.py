@@ -42,7 +42,7 @@ def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
         columns, depth = (min(max(WEIGHT_GROUP, next_power_of_2(n)), 512) for n in (problem.n, problem.k))
         return Plan(64, columns, depth, stages=1)
-    return Plan(16 if problem.length <= 16 * problem.experts else 64, 64, 128, stages=3)
+    return Plan(16, 64, 128, stages=3) if problem.length <= 16 * problem.experts else Plan(64, 64, 64, stages=3)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:

@@ -10,7 +10,7 @@ from floorline.kernels.family import Argument, Axes, Builtin, Signature, Toleran
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import WEIGHT_GROUP, Problem
 
 EXPERTS_PER_TOKEN = 6
-_BYTES = ("uint8",)
+_BYTES = ("uint8", "int8")  # flashinfer-bench has no uint8, so its definitions hold the same bytes as int8
 
 
 @functools.lru_cache(maxsize=64)
