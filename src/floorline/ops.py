@@ -1,16 +1,20 @@
 """The kernel library's public names."""
 
 from floorline.kernels.attention.op import attention, block_causal_attention
+from floorline.kernels.formats.experts import quantize_weights_fp4
 from floorline.kernels.formats.mla import pack_mla_kv, unpack_mla_kv
 from floorline.kernels.gdn_decode.op import gdn_decode
 from floorline.kernels.gdn_prefill.op import gdn_prefill
 from floorline.kernels.gemm.op import gemm
 from floorline.kernels.gqa_decode.op import gqa_decode
+from floorline.kernels.grouped_gemm_fp8_fp4.op import grouped_gemm_fp8_fp4
 from floorline.kernels.kv_cache.cache import Int8KVCache
 from floorline.kernels.kv_int8.op import dequantize_kv, quantize_kv
 from floorline.kernels.mla_cache.op import store_mla_kv
 from floorline.kernels.qsa_index_topk.op import qsa_index_topk
 from floorline.kernels.qsa_sparse_gqa_decode.op import qsa_sparse_gqa_decode
+from floorline.kernels.moe_router.op import moe_router
+from floorline.kernels.quantize_fp8.op import quantize_activations_fp8
 from floorline.kernels.rmsnorm.op import rmsnorm
 from floorline.kernels.runtime.scope import use
 from floorline.kernels.runtime.warmup import warmup
@@ -25,11 +29,15 @@ __all__ = [
     "gdn_prefill",
     "gemm",
     "gqa_decode",
+    "grouped_gemm_fp8_fp4",
     "mixed_mla_decode",
+    "moe_router",
     "pack_mla_kv",
     "qsa_index_topk",
     "qsa_sparse_gqa_decode",
+    "quantize_activations_fp8",
     "quantize_kv",
+    "quantize_weights_fp4",
     "rmsnorm",
     "sparse_mla_prefill",
     "store_mla_kv",

@@ -148,7 +148,9 @@ def test_the_registered_op_passes_opcheck(example):
         example.op(**example.arguments(3))
     ((func, args),) = seen
     # opcheck's schema test reports an argument as changed under each name that it has, and in place it has two.
-    skipped = {"test_schema"} if example.mutates else set()
+    # Nor can it compare FP8 tensors.
+    has_fp8 = any(getattr(argument, "dtype", None) == torch.float8_e4m3fn for argument in args)
+    skipped = {"test_schema"} if example.mutates or has_fp8 else set()
     checks = {"test_schema", "test_faketensor", "test_aot_dispatch_dynamic"} - skipped
     assert set(torch.library.opcheck(func, args, test_utils=sorted(checks)).values()) == {"SUCCESS"}
 

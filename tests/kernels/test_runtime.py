@@ -40,6 +40,7 @@ def test_every_public_op_has_examples():
         "use",
         "warmup",
         "Int8KVCache",
+        "quantize_weights_fp4",
     }
 
 

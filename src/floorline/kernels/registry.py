@@ -12,9 +12,11 @@ FAMILIES = (
     "gdn_prefill",
     "gemm",
     "gqa_decode",
+    "grouped_gemm_fp8_fp4",
     "kv_int8",
     "qsa_index_topk",
     "qsa_sparse_gqa_decode",
+    "moe_router",
     "rmsnorm",
     "sparse_mla",
 )

@@ -41,8 +41,8 @@ def wait_for_previous_kernel():  # type: ignore[no-untyped-def]
 
 
 def blocks(slot: Slot, *block: int) -> Any:
-    """A TMA descriptor over a 16-bit tensor, with the swizzle that wgmma wants."""
-    dtype = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}[slot.dtype]
+    """A TMA descriptor over bytes or 16-bit floats, with the swizzle that wgmma wants."""
+    dtype = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.uint8: gl.uint8}[slot.dtype]
     layout = gl.NVMMASharedLayout.get_default_for(list(block), dtype)
     return TensorDescriptor(slot, list(slot.shape), list(slot.strides), list(block), layout)
 

@@ -1,0 +1,114 @@
+"""Inputs and peers."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal
+from floorline.kernels.formats.experts import scaled
+from floorline.kernels.formats.numbers import decode_ue8m0
+from floorline.kernels.grouped_gemm_fp8_fp4 import reference
+from floorline.kernels.grouped_gemm_fp8_fp4.op import grouped_gemm_fp8_fp4
+from floorline.kernels.grouped_gemm_fp8_fp4.spec import routed_rows
+from floorline.kernels.quantize_fp8.reference import quantize_activations_fp8
+
+_GROUPED = {"gemm_type": "grouped_contiguous"}
+
+
+def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    """An axis `skew`, which no definition has, makes some experts more popular than others."""
+    n = shapes.axes
+
+    def integers(per_byte: int, low: int, high: int) -> torch.Tensor:
+        shape = (n["E"], n["N"], n["K"] // per_byte)
+        return torch.randint(low, high, shape, generator=generator, device=generator.device, dtype=torch.uint8)
+
+    group = 128 if n["K"] == 128 * n["a_groups"] else 32
+    a, a_scale = quantize_activations_fp8(normal(shapes["a"], generator), group)
+    offsets = [0, *itertools.accumulate(routed_rows(n["M"], n["E"], n.get("skew", 0)))]
+    return {
+        "a": a,
+        "a_scale": a_scale,
+        "w": integers(2, 0, 256),
+        "w_scale": integers(32, 119, 123),
+        "offsets": torch.tensor(offsets, dtype=torch.int32, device=generator.device),
+    }
+
+
+def _unsigned(inputs: Inputs) -> Inputs:
+    return {name: t.view(torch.uint8) if t.dtype == torch.int8 else t for name, t in inputs.items()}
+
+
+def _ours(inputs: Inputs) -> Callable[[], torch.Tensor]:
+    return functools.partial(grouped_gemm_fp8_fp4, **_unsigned(inputs))
+
+
+def humming_layer(inputs: Inputs, fp8: bool) -> Any:
+    """With the weights repacked, as it does once at load."""
+    from humming.layer import HummingLayer
+
+    (experts, n, _), k = inputs["w"].shape, inputs["a"].shape[1]
+    activations = {"dtype": "float8e4m3", "group_size": 128} if fp8 else None
+    with inputs["w"].device:
+        layer = HummingLayer(n, k, {"quant_method": "mxfp4"}, activations, num_experts=experts)
+    layer.load_from_tensors({"weight": inputs["w"], "weight_scale": inputs["w_scale"]})
+    layer.transform()
+    return layer
+
+
+def humming_operands(inputs: Inputs, fp8: bool) -> dict[str, torch.Tensor]:
+    """In its fastest forms: bf16, or FP8 in groups of 128, which moves only the exponents. Neither is timed."""
+    values, operands = scaled(inputs["a"].float(), inputs["a_scale"]), {"expert_layout": inputs["offsets"].long()}
+    if not fp8:
+        return operands | {"inputs": values.bfloat16()}
+    a, scales = quantize_activations_fp8(values, 128)
+    return operands | {"inputs": a, "input_scale": decode_ue8m0(scales)}
+
+
+def humming_tuning(config: Any, rows: int, fp8: bool, split: bool) -> dict[str, Any]:
+    """Its own choice for this M, so that it compiles one kernel and not all of its table."""
+    from humming.tune import get_heuristics_config
+
+    tuning: dict[str, Any] = dict(get_heuristics_config(config, rows, **_GROUPED)) | {"use_stream_k": split}
+    for name in ("block_shape", "warp_shape") if fp8 else ():  # from 128 rows up, its FP8 tiles are 30 times slower
+        tuning[name] = (min(tuning[name][0], 96), *tuning[name][1:])
+    return tuning
+
+
+def humming_call(layer: Any, operands: dict[str, torch.Tensor], split: bool) -> Callable[[], torch.Tensor]:
+    tuning = humming_tuning(layer.humming_config, len(operands["inputs"]), "input_scale" in operands, split)
+    return functools.partial(layer, **operands, compute_config=_GROUPED, tuning_config=[[0, 2**30, tuning]])
+
+
+def _humming(inputs: Inputs, fp8: bool, split: bool) -> Prepared:
+    inputs = _unsigned(inputs)
+    layer, operands = humming_layer(inputs, fp8), humming_operands(inputs, fp8)
+    versions = [t._version for t in inputs.values()]
+
+    def reset() -> None:
+        """Converts again if the inputs were written to, which does not happen between timed calls."""
+        if versions != (now := [t._version for t in inputs.values()]):
+            versions[:] = now
+            layer.load_state_dict(humming_layer(inputs, fp8).state_dict())
+            for name, value in humming_operands(inputs, fp8).items():
+                operands[name].copy_(value)
+
+    return Prepared(humming_call(layer, operands, split), reset)
+
+
+def _peer(name: str, fp8: bool, split: bool, **options: Any) -> Contender:
+    return Contender(name, functools.partial(_humming, fp8=fp8, split=split), "humming", **options)
+
+
+# By default Humming splits its last tiles along K and adds the parts in bf16, which can miss the tolerance. Unsplit, it
+# passes, and is as fast from 2304 rows up. Its bf16 kernel is the faster one only for the tallest groups.
+_PEERS = (
+    _peer("Humming FP8", fp8=True, split=True),
+    _peer("Humming bf16", fp8=False, split=True),
+    _peer("Humming FP8 unsplit", fp8=True, split=False),
+    _peer("Humming bf16 unsplit", fp8=False, split=False, suits=lambda n: n["M"] > 64 * n["E"]),
+)
+CASES = {"grouped_gemm_fp8_fp4": Case(_build, reference.grouped_gemm_fp8_fp4, _ours, _PEERS)}
