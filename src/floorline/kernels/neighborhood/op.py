@@ -1,0 +1,113 @@
+"""The public call."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.neighborhood import plan, reference
+from floorline.kernels.runtime.dispatch import Op
+from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.slot import require_number
+
+MAX_HEAD_SIZE = 128
+MAX_VECTORS = 2**31 - 2**10  # B x T x Y x X x H; programs and coordinates are counted in 32 bits
+MAX_WINDOW = 1023  # along an axis; so is a halo's keys
+
+
+def neighborhood_attention_3d(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kernel_size: Sequence[int],
+    *,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Attention in which each token of a 3D grid sees a box of tokens around it, as in NATTEN's `na3d`.
+
+    On an axis of length L with window w, position i sees [s, s + w), where s = clamp(i - w // 2, 0, L - w). So the
+    window slides inward at the borders and never shrinks. There is no dilation, stride or causality.
+
+    Args:
+        q, k, v: [B, T, Y, X, H, D], bf16 or fp16, with D up to 128. B and H may be 0. The last dimension must be
+            contiguous; the others may have any stride, as crops and views of a packed QKV buffer do.
+        kernel_size: (kt, ky, kx), each odd and no larger than its axis.
+        scale: multiplies the scores. None means D^-0.5.
+        out: like q, to write into. It must not overlap q, k or v.
+        workspace: unused, since the op allocates nothing but its output.
+
+    A NaN or an infinity in v can spread to queries up to a tile's width outside its window. The fastest kernel needs
+    bf16, D = 64, and every vector at an address divisible by 16.
+    """
+    if not isinstance(kernel_size, tuple | list) or any(isinstance(size, bool | float) for size in kernel_size):
+        raise TypeError(f"kernel_size: must be three integers (kt, ky, kx), got {kernel_size!r}")
+    if len(kernel_size) != 3:
+        raise ValueError(f"kernel_size: must be three integers (kt, ky, kx), got {kernel_size!r}")
+    return _OP([q, k, v, out, workspace], (*kernel_size, scale))[3]
+
+
+def _check(t: Any) -> None:
+    t.q.require(["B", "T", "Y", "X", "H", "D"], [torch.bfloat16, torch.float16])
+    t.k.require(t.q.shape, [t.q.dtype])
+    t.v.require(t.q.shape, [t.q.dtype])
+    window, grid = (t.kt, t.ky, t.kx), t.q.shape[1:4]
+    if not all(isinstance(size, int) for size in window):
+        raise TypeError(f"kernel_size: must be three integers (kt, ky, kx), got {window!r}")
+    if not all(size % 2 and 0 < size <= MAX_WINDOW for size in window):
+        raise ValueError(f"kernel_size: each size must be odd and from 1 to {MAX_WINDOW}, got {window}")
+    for axis, length, size in zip("TYX", grid, window, strict=True):
+        if length < size:
+            raise ValueError(
+                f"kernel_size: the window {window} exceeds q's grid {grid}: {axis} is {length}, under {size}"
+            )
+    if not 1 <= t.q.shape[5] <= MAX_HEAD_SIZE:
+        raise ValueError(f"q: head size must be from 1 to {MAX_HEAD_SIZE}, got {t.q.shape[5]}")
+    if math.prod(t.q.shape[:5]) > MAX_VECTORS:
+        raise ValueError(f"q: B x T x Y x X x H may not exceed {MAX_VECTORS}, got shape {list(t.q.shape)}")
+    if t.scale is not None:
+        require_number("scale", t.scale)
+
+
+def _problem(t: Any) -> plan.Problem:
+    native = t.q.dtype == torch.bfloat16 and not any(
+        slot.misalignment or any(stride % 8 for stride in slot.strides[:-1]) or max(slot.strides[2:4]) >= 2**30
+        for slot in (t.q, t.k, t.v, t.out)
+    )
+    batch, frames, rows, columns, heads, size = t.q.shape
+    return plan.Problem(batch, (frames, rows, columns), heads, size, (t.kt, t.ky, t.kx), native)
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
+    if chosen.implementation == "hopper":
+        from floorline.kernels.neighborhood import hopper
+
+        return [hopper.launch(problem, chosen, t)]
+    from floorline.kernels.neighborhood import portable
+
+    return [portable.launch(problem, chosen, t)]
+
+
+def _trial(device: torch.device) -> Callable[[], Tensor]:
+    generator = torch.Generator(device).manual_seed(0)
+    q, k, v = torch.randn(3, 2, 14, 21, 27, 2, 64, generator=generator, device=device, dtype=torch.bfloat16)
+    return lambda: neighborhood_attention_3d(q, k, v, (3, 5, 5))
+
+
+_OP = Op(
+    name="neighborhood",
+    inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor"},
+    outputs=("out",),
+    options={"kt": "int", "ky": "int", "kx": "int", "scale": "float?"},
+    in_place=lambda t: {},
+    check=_check,
+    results=lambda t: [(t.q.shape, t.q.dtype)],
+    problem=_problem,
+    planner=plan,
+    launches=_launches,
+    reference=lambda t: reference.attend(q=t.q, k=t.k, v=t.v, kt=t.kt, ky=t.ky, kx=t.kx, scale=t.scale, out=t.out),
+    trial=_trial,
+)

@@ -1,0 +1,81 @@
+"""A box of queries against the keys of its halo, which are gathered in order, so that no step is padded but the last."""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from floorline.kernels.neighborhood.geometry import STRIDES, arguments, window_start
+from floorline.kernels.neighborhood.plan import Plan, Problem, padded_size, program_count
+from floorline.kernels.parts.softmax import advance
+from floorline.kernels.runtime.launch import Launch
+
+
+@triton.jit
+def _place(index, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return index // (ROWS * COLUMNS), index // COLUMNS % ROWS, index % COLUMNS
+
+
+@triton.jit
+def _within(key, start, WINDOW: tl.constexpr):
+    return (key[None, :] - start[:, None]).to(tl.uint32) < WINDOW
+
+
+@triton.jit(do_not_specialize=[*STRIDES, "T", "Y", "X", "H"])
+def neighborhood_box_kernel(
+    q, k, v, out,
+    q_b: tl.int64, q_t: tl.int64, q_y: tl.int64, q_x: tl.int64, q_h: tl.int64,
+    k_b: tl.int64, k_t: tl.int64, k_y: tl.int64, k_x: tl.int64, k_h: tl.int64,
+    v_b: tl.int64, v_t: tl.int64, v_y: tl.int64, v_x: tl.int64, v_h: tl.int64,
+    o_b: tl.int64, o_t: tl.int64, o_y: tl.int64, o_x: tl.int64, o_h: tl.int64,
+    T, Y, X, H, scale,
+    UNIT: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, KT: tl.constexpr, KY: tl.constexpr, KX: tl.constexpr,
+    FRAMES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    rest, x = tl.program_id(0) // tl.cdiv(X, COLUMNS), tl.program_id(0) % tl.cdiv(X, COLUMNS) * COLUMNS
+    rest, y = rest // tl.cdiv(Y, ROWS), rest % tl.cdiv(Y, ROWS) * ROWS
+    rest, t = rest // tl.cdiv(T, FRAMES), rest % tl.cdiv(T, FRAMES) * FRAMES
+    sequence, head = (rest // H).to(tl.int64), (rest % H).to(tl.int64)
+    first_t, first_y, first_x = window_start(t, T, KT), window_start(y, Y, KY), window_start(x, X, KX)
+    down_t, down_y, down_x = _place(tl.arange(0, FRAMES * ROWS * COLUMNS), ROWS, COLUMNS)
+    t, y, x = t + down_t, y + down_y, x + down_x
+    start_t, start_y, start_x = window_start(t, T, KT), window_start(y, Y, KY), window_start(x, X, KX)
+    t, y, x = t.to(tl.int64), y.to(tl.int64), x.to(tl.int64)
+
+    channel = tl.arange(0, PADDED)[None, :]
+    real = ((t < T) & (y < Y) & (x < X))[:, None] & (channel < SIZE)
+    offsets = (sequence * q_b + head * q_h + t * q_t + y * q_y + x * q_x) * UNIT
+    queries = tl.load(q + offsets[:, None] + channel, real, 0.0)
+    k += (sequence * k_b + head * k_h) * UNIT
+    v += (sequence * v_b + head * v_h) * UNIT
+    top = tl.full([FRAMES * ROWS * COLUMNS], -math.inf, tl.float32)
+    weight, total = tl.zeros_like(top), tl.zeros([FRAMES * ROWS * COLUMNS, PADDED], tl.float32)
+    HALO_ROWS: tl.constexpr = ROWS + KY - 1
+    HALO_COLUMNS: tl.constexpr = COLUMNS + KX - 1
+    for first in range(0, min(FRAMES + KT - 1, T - first_t) * HALO_ROWS * HALO_COLUMNS, KEYS):
+        key_t, key_y, key_x = _place(first + tl.arange(0, KEYS), HALO_ROWS, HALO_COLUMNS)
+        key_t, key_y, key_x = first_t + key_t, first_y + key_y, first_x + key_x
+        visible = _within(key_t, start_t, KT) & _within(key_y, start_y, KY) & _within(key_x, start_x, KX)
+        exists = ((key_t < T) & (key_y < Y) & (key_x < X))[:, None] & (channel < SIZE)
+        key_t, key_y, key_x = key_t.to(tl.int64), key_y.to(tl.int64), key_x.to(tl.int64)
+        keys = tl.load(k + ((key_t * k_t + key_y * k_y + key_x * k_x) * UNIT)[:, None] + channel, exists, 0.0)
+        values = tl.load(v + ((key_t * v_t + key_y * v_y + key_x * v_x) * UNIT)[:, None] + channel, exists, 0.0)
+        scores = tl.where(visible, tl.dot(queries, keys.T) * scale, -math.inf)
+        top, shift, decay = advance(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - shift[:, None])
+        weight = weight * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None])
+    offsets = (sequence * o_b + head * o_h + t * o_t + y * o_y + x * o_x) * UNIT
+    tl.store(out + offsets[:, None] + channel, total * (1.0 / weight)[:, None], real)
+
+
+def launch(problem: Problem, plan: Plan, t: Any) -> Launch:
+    unit = 1 if any(stride % 8 for slot in (t.q, t.k, t.v, t.out) for stride in slot.strides[:-1]) else 8
+    constants = (unit, problem.size, padded_size(problem), *problem.window, plan.frames, plan.rows, plan.columns)
+    return Launch(
+        neighborhood_box_kernel,
+        (program_count(problem, plan), 1, 1),
+        (*arguments(t, unit), *constants, plan.keys),
+        {"num_warps": plan.warps, "num_stages": 3},
+    )
