@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as symbolic_shapes
 
 from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes
 from floorline.kernels.neighborhood import reference
@@ -102,7 +103,7 @@ def _block_mask(grid: tuple[int, ...], window: tuple[int, ...], device: torch.de
     guards = sum(1 << bits * field - 1 for field in (1, 2, 3))
 
     def packed(t: Any, y: Any, x: Any) -> Tensor:
-        return (((t << bits) + y << bits) + x).flatten().to(kind)
+        return (((t << bits) + y << bits) + x).flatten().to(kind, copy=True)
 
     starts = [(at - size // 2).clamp(0, n - size) for at, n, size in zip(queries, grid, window, strict=True)]
     low = packed(*starts) - guards
@@ -117,13 +118,14 @@ def _block_mask(grid: tuple[int, ...], window: tuple[int, ...], device: torch.de
         t, y, x = (at.clamp(0, n - 1) for at, n in zip(coordinates, grid, strict=True))
         return ((t * grid[1] + y) * grid[2] + x).flatten()
 
-    counts, lengths = wanted.sum(1).int()[None, None], (len(low), len(place))
+    counts, blocks = wanted.sum(1).int()[None, None].clone(), blocks[None, None].clone()
+    lengths = (len(low), len(place))
     mask = BlockMask.from_kv_blocks(
-        counts, blocks[None, None], BLOCK_SIZE=TILE, mask_mod=visible, seq_lengths=lengths, compute_q_blocks=False
+        counts, blocks, BLOCK_SIZE=TILE, mask_mod=visible, seq_lengths=lengths, compute_q_blocks=False
     )
     back = torch.arange(len(low), device=device).view(queries[0].shape).permute(0, 3, 1, 4, 2, 5)
     back = back.flatten(4).flatten(2, 3).flatten(0, 1)[: grid[0], : grid[1], : grid[2]]
-    return mask, tokens(queries), tokens(keys), back.flatten()
+    return mask, tokens(queries).clone(), tokens(keys).clone(), back.flatten().clone()
 
 
 def _in_tile_order(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Any, *orders: Tensor) -> Tensor:
@@ -137,7 +139,7 @@ def _in_tile_order(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: A
 
 @functools.cache
 def _compiled() -> Callable[..., Tensor]:
-    """The grid and the window are all in tensors, so one graph serves every shape."""
+    """The grid and the window are all in tensors, so one graph serves every shape with as many heads."""
     return torch.compile(_in_tile_order, dynamic=True, fullgraph=True)
 
 
@@ -148,12 +150,16 @@ def _flex(inputs: Inputs) -> Prepared:
     heads = q.shape[4]
     while heads > 1 and len(q) * max(map(len, orders)) * heads * q.shape[5] >= 2**31:
         heads = -(-heads // 2)
-    groups = list(zip(*(each.flatten(1, 3).split(heads, 2) for each in (q, k, v)), strict=True))
+    parts = ([part.detach() for part in each.flatten(1, 3).split(heads, 2)] for each in (q, k, v))
+    groups = list(zip(*parts, strict=True))
 
     def call() -> Tensor:
         outs = [_compiled()(*group, inputs.get("scale"), mask, *orders) for group in groups]
         return (torch.cat(outs, 2) if len(outs) > 1 else outs[0]).reshape(q.shape)
 
+    # Dynamo would tie together sizes that happen to be equal, and guard on what a view is of.
+    with symbolic_shapes.patch(use_duck_shape=False):
+        call()
     return Prepared(call)
 
 

@@ -54,6 +54,7 @@ LARGEST_SUM = gl.constexpr(2.0**125)  # whose reciprocal is still a normal numbe
 class Share(NamedTuple):
     """What a thread knows of its part of the work."""
 
+    flag: Any
     frames: Any  # addresses in shared memory: of two frames of keys and values,
     table: Any  # of the thread's first word in its warp's table,
     staging: Any  # and of the warp's next queries
@@ -247,7 +248,13 @@ def _finish(state, frame, end, job, S: gl.constexpr):
     gl.store(pointers, rounded, (frame < end) & (row < job.Y) & (column < job.X))
     sizes = gl.convert_layout(_lane_sums(gl.abs(total)), sums.type.layout, assert_trivial=True) + weight[:, :, None]
     sound = (weight[:, :, None] > SMALLEST_SUM) & (sizes < LARGEST_SUM)
-    return gl.where(sound | (frame >= end), 0, 1)
+    store_word(job.flag, 1, ~sound & (frame < end) & (job.y < job.Y) & (job.x < job.X))
+
+
+@jit
+def _must_repeat(job):
+    sync_program()
+    return in_whole_warp(load_word(job.flag) != 0)
 
 
 @jit
@@ -265,24 +272,21 @@ def _run(first, end, group, job, DEPTH: gl.constexpr, CAREFUL: gl.constexpr, S: 
         for each in range(keys, keys + group):
             _turn(each, last, job, S)
     keys, queue = keys + group, ()
-    PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [S.warps, 1, 1], [1, 16, 8])
-    unsound = _lane_sums(gl.zeros([S.warps, 16, 16], gl.int32, PRODUCT))
     for i in gl.static_range(DEPTH - 1):
         queue = _attend(queue + (_admit(frame + i * G, end, job, S),), keys, G, last, job, CAREFUL, S)
         keys += G
     FULL: gl.constexpr = S.kt - (DEPTH - 1) * G
     for _round in range(rounds):
         full = _attend(queue + (_admit(frame + (DEPTH - 1) * G, end, job, S),), keys, FULL, last, job, CAREFUL, S)
-        unsound |= _finish(full[0], frame, end, job, S)
+        _finish(full[0], frame, end, job, S)
         queue, keys, frame = full[1:], keys + FULL, frame + G
     for i in gl.static_range(DEPTH - 1):
         queue = _attend(queue, keys + i * G, G, last, job, CAREFUL, S)
-        unsound |= _finish(queue[0], frame + i * G, end, job, S)
+        _finish(queue[0], frame + i * G, end, job, S)
         queue = queue[1:]
     if G > 1:
         for each in range(keys + (DEPTH - 1) * G, last + 1):
             _turn(each, last, job, S)
-    return gl.where((job.y < job.Y) & (job.x < job.X), unsound, 0)
 
 
 @jit
@@ -324,12 +328,15 @@ def neighborhood_march_kernel(
     staging = base + 4 * S.frame_bytes + S.warps * S.steps * 128 + warp * 16 * VECTOR
     _write_table(table, thread % 32, corner, halo_corner, Y, X, S)
     job = Share(
-        base, table, staging, T, Y, X, corner[0], corner[1],
+        base + S.bytes - 128, base, table, staging, T, Y, X, corner[0], corner[1],
         _walk(q, sequence, head, 0, 0, q_b, q_t, q_y, q_x, q_h), _walk(k, sequence, head, halo_corner[0], halo_corner[1], k_b, k_t, k_y, k_x, k_h),
         _walk(v, sequence, head, halo_corner[0], halo_corner[1], v_b, v_t, v_y, v_x, v_h), _walk(out, sequence, head, 0, 0, o_b, o_t, o_y, o_x, o_h), scale,
         gl.where(in_whole_warp((corner[0] < Y) & (corner[1] < X)), S.steps, 1),
     )  # fmt: skip
-    if gl.max(gl.max(gl.max(_run(first, end, group, job, S.depth, False, S), 2), 1), 0):
+    FLAG: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [S.warps, 1], [1, 0])
+    memory.index(S.bytes // 128 - 1).store(gl.zeros([1, 32], gl.int32, FLAG))
+    _run(first, end, group, job, S.depth, False, S)
+    if _must_repeat(job):
         for frame in range(first, end, S.groups):
             _run(frame, min(frame + S.groups, end), group, job, 1, True, S)
     memory._keep_alive()

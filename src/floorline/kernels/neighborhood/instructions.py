@@ -34,7 +34,7 @@ def in_whole_warp(flag):
 @jit
 def shared_base():
     """The address of a kernel's only allocation."""
-    return _do("mov.u32 $0, global_smem;", "=r", [])
+    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, is_pure=True, pack=1)
 
 
 @jit
@@ -57,6 +57,11 @@ def copy_piece(address, source, wanted):
 
 
 @jit
+def copy_piece_or_zeros(address, source, absent):
+    _do("cp.async.cg.shared.global [$1], [$2], 16, $3; // $0", "=r,r,l,b", [address, source, absent])
+
+
+@jit
 def commit_copies():
     _do("cp.async.commit_group; // $0", "=r", [])
 
@@ -68,8 +73,8 @@ def await_copies():
 
 
 @jit
-def store_word(address, word):
-    _do("st.shared.b32 [$1], $2; // $0", "=r,r,r", [address, word])
+def store_word(address, word, wanted=True):
+    _do("@$3 st.shared.b32 [$1], $2; // $0", "=r,r,r,b", [address, word, wanted])
 
 
 @jit
@@ -126,3 +131,65 @@ def as_halves(words):
 @jit
 def reciprocal(x):
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1)
+
+
+@jit
+def store_byte(address, byte):
+    _do("st.shared.b8 [$1], $2; // $0", "=r,r,r", [address, byte])
+
+
+@jit
+def barrier_init(address, arrivals):
+    _do("mbarrier.init.shared.b64 [$1], $2; // $0", "=r,r,r", [address, arrivals])
+
+
+@jit
+def barrier_wait(address, parity):
+    _do(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [$1], $2; @!p bra.uni again; } // $0",
+        "=r,r,r",
+        [address, parity],
+    )
+
+
+@jit
+def barrier_arrive(address):
+    """Once for the warp."""
+    _do("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared.b64 _, [$1]; } // $0", "=r,r", [address])
+
+
+_SELECT = gl.constexpr(
+    "{ .reg .b32 b; .reg .pred p; "
+    + "".join(f"and.b32 b, $16, {1 << i}; setp.eq.s32 p, b, 0; selp.f32 ${i}, 0fFF800000, ${8 + i}, p; " for i in range(8))
+    + "}"
+)
+
+
+@jit
+def hide(scores, bits):
+    """Of each eight scores in a thread's registers, those whose bit is clear in the first one's `bits` become -inf."""
+    return gl.inline_asm_elementwise(_SELECT, "=&r," * 8 + "r," * 15 + "r", [scores, bits], gl.float32, is_pure=False, pack=8)
+
+
+@jit
+def take_registers(SPARE: gl.constexpr):
+    _do("setmaxnreg.inc.sync.aligned.u32 152; // $0" if SPARE else "setmaxnreg.inc.sync.aligned.u32 160; // $0", "=r", [])
+
+
+@jit
+def give_up_registers(SPARE: gl.constexpr):
+    _do("setmaxnreg.dec.sync.aligned.u32 56; // $0" if SPARE else "setmaxnreg.dec.sync.aligned.u32 32; // $0", "=r", [])
+
+
+@jit
+def clear_piece(address):
+    _do("st.shared.v4.b32 [$1], {0, 0, 0, 0}; // $0", "=r,r", [address])
+
+
+@jit
+def settle(x, address, never):
+    """Has `x` worked out before the next load from shared memory, by a store that does not happen.
+
+    ptxas would put off a sum that nothing waits for, and spill its terms.
+    """
+    _do("@$3 st.shared.b32 [$1], $2; // $0", "=r,r,r,b", [address, x, never])

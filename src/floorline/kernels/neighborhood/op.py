@@ -82,6 +82,10 @@ def _problem(t: Any) -> plan.Problem:
 
 
 def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
+    if chosen.warps == 16:
+        from floorline.kernels.neighborhood import relay
+
+        return [relay.launch(problem, chosen, t)]
     if chosen.implementation == "hopper":
         from floorline.kernels.neighborhood import hopper
 

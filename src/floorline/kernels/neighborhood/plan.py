@@ -39,6 +39,8 @@ class Plan:
     band: int = 6
     unrolled: int = 0
     runs: int = 0
+    halved: int = 0
+    spare: int = 0
 
 
 class March(NamedTuple):
@@ -65,7 +67,7 @@ def march(window: Triple, plan: Plan) -> March:
     (kt, ky, kx), down, across = window, plan.rows // PATCH, plan.columns // PATCH
     groups, rows, columns = plan.warps // (down * across), plan.rows + ky - 1, plan.columns + kx - 1
     steps, frame_bytes = ceil_div((ky + PATCH - 1) * (kx + PATCH - 1), 16), 128 * rows * columns
-    size = 4 * frame_bytes + 128 * plan.warps * (steps + PATCH * PATCH)
+    size = 4 * frame_bytes + 128 * plan.warps * (steps + PATCH * PATCH) + 128
     strip, depth = math.gcd(columns, kx + PATCH - 1, 8), plan.frames // groups
     return March(
         kt,
@@ -86,6 +88,33 @@ def march(window: Triple, plan: Plan) -> March:
     )
 
 
+class Relay(NamedTuple):
+    kt: int
+    ky: int
+    kx: int
+    frames: int
+    side: int
+    halved: int
+    rows: int
+    columns: int
+    blocks: int
+    steps: int
+    stages: int
+    ahead: int
+    spare: int
+
+
+def relay(window: Triple, plan: Plan) -> Relay:
+    rows, columns = plan.rows + window[1] - 1, plan.columns + window[2] - 1
+    blocks, steps = (rows * columns + 47) // 64, ceil_div(rows * columns, 64)
+    stages = min(4, 24 // (2 * blocks + 1))
+    return Relay(*window, plan.frames // 3, plan.rows, plan.halved, rows, columns, blocks, steps, stages, plan.unrolled, plan.spare)
+
+
+RELAY = Plan("hopper", 12, 4, 4, 16, 64, 132, 1, 12)
+FLAT = Plan("hopper", 3, 8, 8, 16, 64, 132, 2, 6, halved=1)
+
+
 def _columns(problem: Problem, plan: Plan) -> int:
     """Tiles in one frame of every sequence and head."""
     _, y, x = problem.grid
@@ -95,6 +124,12 @@ def _columns(problem: Problem, plan: Plan) -> int:
 def run_count(problem: Problem, plan: Plan) -> int:
     """Into how many programs the frames are cut. Where runs can be of any length, as many as end soonest."""
     frames = problem.grid[0]
+    if plan.warps == 16:
+        start = 1.5 if plan.frames == 3 else 7
+        return plan.runs or min(
+            range(1, min(max(1, frames // plan.frames), 32) + 1),
+            key=lambda runs: ceil_div(runs * _columns(problem, plan), plan.programs) * (frames / runs + start),
+        )
     if plan.implementation != "hopper" or plan.frames != problem.window[0]:
         return ceil_div(frames, plan.frames)
     if plan.runs:
@@ -125,7 +160,7 @@ def _boxes(window: Triple, queries: int) -> list[Triple]:
 def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
         frames, rows, columns = (
-            min(next_power_of_2(n), most) for n, most in zip(problem.grid, (4, 8, 16), strict=True)
+            min(next_power_of_2(n), most) for n, most in zip(problem.grid, (4, 16, 16), strict=True)
         )
         return Plan("triton", max(frames, 16 // (rows * columns)), rows, columns, warps=4, keys=1024)
     return Plan("triton", *_boxes(problem.window, 64)[0], warps=4, keys=64 if problem.size <= 64 else 32)
@@ -137,7 +172,7 @@ def _marches(window: Triple, device: Device) -> list[Plan]:
     depth, plans = min(window[0], 3), []
     for groups, rows, columns in ((1, 8, 8), (1, 8, 16), (1, 16, 8), (2, 8, 8)):
         plan = Plan("hopper", groups * depth, rows, columns, groups * rows * columns // PATCH**2)
-        resident = (device.shared_bytes + RESERVED_BYTES) // (march(window, plan).bytes + 128 + RESERVED_BYTES)
+        resident = (device.shared_bytes + RESERVED_BYTES) // (march(window, plan).bytes + RESERVED_BYTES)
         if plan.frames <= window[0] and resident * plan.warps >= 8:
             plans.append(replace(plan, programs=device.multiprocessors * 8 // plan.warps))
     return plans

@@ -32,6 +32,7 @@ def neighborhood_box_kernel(
     T, Y, X, H, scale,
     UNIT: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, KT: tl.constexpr, KY: tl.constexpr, KX: tl.constexpr,
     FRAMES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr,
+    HALO_ROWS: tl.constexpr, HALO_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rest, x = tl.program_id(0) // tl.cdiv(X, COLUMNS), tl.program_id(0) % tl.cdiv(X, COLUMNS) * COLUMNS
     rest, y = rest // tl.cdiv(Y, ROWS), rest % tl.cdiv(Y, ROWS) * ROWS
@@ -51,8 +52,6 @@ def neighborhood_box_kernel(
     v += (sequence * v_b + head * v_h) * UNIT
     top = tl.full([FRAMES * ROWS * COLUMNS], -math.inf, tl.float32)
     weight, total = tl.zeros_like(top), tl.zeros([FRAMES * ROWS * COLUMNS, PADDED], tl.float32)
-    HALO_ROWS: tl.constexpr = ROWS + KY - 1
-    HALO_COLUMNS: tl.constexpr = COLUMNS + KX - 1
     for first in range(0, min(FRAMES + KT - 1, T - first_t) * HALO_ROWS * HALO_COLUMNS, KEYS):
         key_t, key_y, key_x = _place(first + tl.arange(0, KEYS), HALO_ROWS, HALO_COLUMNS)
         key_t, key_y, key_x = first_t + key_t, first_y + key_y, first_x + key_x
@@ -73,9 +72,11 @@ def neighborhood_box_kernel(
 def launch(problem: Problem, plan: Plan, t: Any) -> Launch:
     unit = 1 if any(stride % 8 for slot in (t.q, t.k, t.v, t.out) for stride in slot.strides[:-1]) else 8
     constants = (unit, problem.size, padded_size(problem), *problem.window, plan.frames, plan.rows, plan.columns)
+    axes = zip(problem.grid[1:], (plan.rows, plan.columns), problem.window[1:], strict=True)
+    halo = (length if length <= side else side + size - 1 for length, side, size in axes)
     return Launch(
         neighborhood_box_kernel,
         (program_count(problem, plan), 1, 1),
-        (*arguments(t, unit), *constants, plan.keys),
+        (*arguments(t, unit), *constants, plan.keys, *halo),
         {"num_warps": plan.warps, "num_stages": 3},
     )

@@ -68,7 +68,7 @@ def sample(
 ) -> tuple[tuple[Tensor, ...], Tensor]:
     """Indices into the output, and what belongs there, for grids too large to work out whole.
 
-    They cover every head of 512 cubes. Along each axis a quarter of those are at each border, so that the grid's
+    They cover every head of up to 512 cubes. Along each axis a quarter of those are at each border, so that the grid's
     corners, edges and faces are met as well as its inside.
     """
     generator = torch.Generator().manual_seed(0)
@@ -76,6 +76,6 @@ def sample(
     for axis in (1, 2, 3):
         kind = torch.arange(512) // 4 ** (axis - 1) % 4
         corners[kind == 0, axis], corners[kind == 1, axis] = 0, max(0, q.shape[axis] - SIDE)
-    chunks = corners.to(q.device).split(cubes_at_a_time(q, (kt, ky, kx)))
+    chunks = corners.unique(dim=0).to(q.device).split(cubes_at_a_time(q, (kt, ky, kx)))
     places, results = zip(*(cubes(q, k, v, (kt, ky, kx), scale, chunk) for chunk in chunks), strict=True)
     return tuple(torch.cat(along) for along in zip(*places, strict=True)), torch.cat(results)

@@ -57,6 +57,7 @@ def _builtin(heads: int, window: tuple[int, int, int], stage: str, grids: list[t
         [{"B": 1, "T": t, "Y": y, "X": x} for t, y, x in grids],
         published=False,
         scalars=sizes,
+        miniature={"B": 1, "T": window[0] + 1, "Y": window[1], "X": window[2] + 1},
     )
 
 
