@@ -193,3 +193,14 @@ def settle(x, address, never):
     ptxas would put off a sum that nothing waits for, and spill its terms.
     """
     _do("@$3 st.shared.b32 [$1], $2; // $0", "=r,r,r,b", [address, x, never])
+
+
+@jit
+def await_older_copies():
+    _do("cp.async.wait_group 1; // $0", "=r", [])
+
+
+@jit
+def barrier_arrive_after_copies(address):
+    """Once for each thread, when the copies that it has started have landed."""
+    _do("cp.async.mbarrier.arrive.noinc.shared.b64 [$1]; // $0", "=r,r", [address])

@@ -41,6 +41,7 @@ class Plan:
     runs: int = 0
     halved: int = 0
     spare: int = 0
+    feed: int = 2
 
 
 class March(NamedTuple):
@@ -102,13 +103,14 @@ class Relay(NamedTuple):
     stages: int
     ahead: int
     spare: int
+    feed: int
 
 
 def relay(window: Triple, plan: Plan) -> Relay:
     rows, columns = plan.rows + window[1] - 1, plan.columns + window[2] - 1
     blocks, steps = (rows * columns + 47) // 64, ceil_div(rows * columns, 64)
     stages = min(4, 24 // (2 * blocks + 1))
-    return Relay(*window, plan.frames // 3, plan.rows, plan.halved, rows, columns, blocks, steps, stages, plan.unrolled, plan.spare)
+    return Relay(*window, plan.frames // 3, plan.rows, plan.halved, rows, columns, blocks, steps, stages, plan.unrolled, plan.spare, plan.feed)
 
 
 RELAY = Plan("hopper", 12, 4, 4, 16, 64, 132, 1, 12)

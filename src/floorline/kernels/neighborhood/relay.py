@@ -11,6 +11,8 @@ from floorline.kernels.neighborhood.instructions import (
     await_copies,
     barrier_arrive,
     barrier_init,
+    await_older_copies,
+    barrier_arrive_after_copies,
     barrier_wait,
     clear_piece,
     commit_copies,
@@ -131,7 +133,7 @@ def _write_masks(number, run, top, left, call, S: gl.constexpr):
     lower = _place((thread >> 2 & 7) + 8, thread >> 5, S)[0]
     starts = (window_start(run.y + upper, call.Y, S.ky) - top, window_start(run.y + lower, call.Y, S.ky) - top)
     across = (1 << S.kx) - 1 << window_start(run.x + x, call.X, S.kx) - left
-    for step in range(call.runs * 0, S.steps):
+    for step in range(min(call.T - 1, 0), S.steps):  # from 0, but not unrolled, which would spill
         word = 0
         for i in gl.static_range(8):
             key = (64 * step + 8 * i + (thread & 3) * 2).to(gl.uint32)
@@ -182,15 +184,32 @@ def _produce(call, count, S: gl.constexpr):
             if thread_index() & 127 < 8 * S.columns:
                 _copy_frame(target, keys + frame * 16 * call.k[2], _bytes(call.k[3]), top, call, 0, S)
                 _copy_frame(target, values + frame * 16 * call.v[2], _bytes(call.v[3]), top, call, 1, S)
-            commit_copies()
+            if S.feed == 2:
+                barrier_arrive_after_copies(_control(S) + 16 * stage)
+            else:
+                commit_copies()
             if turn == 0:
                 _write_masks(number, run, top, left, call, S)
-            await_copies()
-            fence_async_shared()
-            sync_warp()
-            barrier_arrive(_control(S) + 16 * stage)
+            if S.feed == 1:
+                await_older_copies()
+                fence_async_shared()
+                sync_warp()
+                if in_whole_warp((number > 0) | (turn > 0)):
+                    barrier_arrive(_control(S) + 16 * ((count - 1) % S.stages))
+            else:
+                if S.feed == 0:
+                    await_copies()
+                    fence_async_shared()
+                sync_warp()
+                barrier_arrive(_control(S) + 16 * stage)
             count += 1
         number += 1
+    commit_copies()
+    await_copies()
+    if S.feed == 1:
+        fence_async_shared()
+        sync_warp()
+        barrier_arrive(_control(S) + 16 * ((count - 1) % S.stages))
     return count
 
 
@@ -338,6 +357,43 @@ def _attend(state, masks, memory, stage, scale, CAREFUL: gl.constexpr, S: gl.con
 
 
 @jit
+def _weights(scores, word, scale, STEP: gl.constexpr, S: gl.constexpr):
+    row, key = _indices(scores)
+    nothing = gl.full(scores.shape, -(2**31), gl.int32, scores.type.layout).to(gl.float32, bitcast=True)  # x + -0 is x
+    weights = gl.exp2(hide(scores * scale, word >> key // 16 * 8))
+    weights = gl.where(_in_reach(row, 64 * STEP + key, S), weights, nothing)
+    return gl.convert_layout(weights.to(gl.bfloat16), LEFT, assert_trivial=True), _lane_sums(weights)
+
+
+@jit
+def _attend_quickly(state, masks, memory, stage, scale, S: gl.constexpr):
+    """To one frame. The short last step goes with the first, which saves a wait."""
+    words, total, sums, top = state
+    queries = as_halves(words)
+    if S.steps > S.blocks:
+        short = _scores(queries, memory, stage, S.blocks, S)
+    pending = _scores(queries, memory, stage, 0, S)
+    if S.steps > S.blocks:
+        word = load_word(masks + 512 * S.blocks)
+        short_weights, more = _weights(own_mma_wait(1, [short]), word, scale, S.blocks, S)
+        sums += more
+    for step in gl.static_range(S.blocks):
+        word = load_word(masks + 512 * step)
+        scores = own_mma_wait((1 + (step == 1 and S.steps > S.blocks)) if step and S.ahead == 4 else 0, [pending])
+        weights, more = _weights(scores, word, scale, step, S)
+        sums += more
+        settle(sums, masks, masks == 1)
+        if S.ahead == 4 and step + 1 < S.blocks:
+            pending = _scores(queries, memory, stage, step + 1, S)
+        total = warpgroup_mma(weights, _tile(memory, stage, step, 1, S), total, is_async=True)
+        if step == 0 and S.steps > S.blocks:
+            total = warpgroup_mma(short_weights, _tile(memory, stage, S.blocks, 1, S), total, is_async=True)
+        if S.ahead == 3 and step + 1 < S.blocks:
+            pending = _scores(queries, memory, stage, step + 1, S)
+    return words, own_mma_wait(0, [total]), sums, top
+
+
+@jit
 def _consume(call, memory, count, CAREFUL: gl.constexpr, S: gl.constexpr):
     SLOTS: gl.constexpr = 3 * S.frames
     number, order = 0, warp_index() >> 2
@@ -359,7 +415,10 @@ def _consume(call, memory, count, CAREFUL: gl.constexpr, S: gl.constexpr):
                 busy &= (turn - lead) % SLOTS < S.kt + S.frames - 1
             if in_whole_warp(busy):
                 masks = _masks(gl.where(run.first + turn < frame, -1, number) if S.frames > 1 else number & 1, S)
-                state = _attend(state, masks, memory, stage, call.scale, CAREFUL, S)
+                if S.ahead >= 3 and not CAREFUL:
+                    state = _attend_quickly(state, masks, memory, stage, call.scale, S)
+                else:
+                    state = _attend(state, masks, memory, stage, call.scale, CAREFUL, S)
             barrier_arrive(_control(S) + 16 * stage + 8)
             if in_whole_warp((run.first + turn == frame + S.kt - 1) & (frame < run.end)):
                 _finish(state, target, frame, run, call, S)
@@ -394,7 +453,7 @@ def neighborhood_relay_kernel(
     )  # fmt: skip
     thread = thread_index()
     if thread < S.stages:
-        barrier_init(_control(S) + 16 * thread, 4)
+        barrier_init(_control(S) + 16 * thread, 132 if S.feed == 2 else 4)
         barrier_init(_control(S) + 16 * thread + 8, 12)
     if thread < 4 + S.steps * 96:
         clear_piece(_control(S) + 64 + 16 * thread)

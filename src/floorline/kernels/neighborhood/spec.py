@@ -34,7 +34,7 @@ NEIGHBORHOOD = Signature(
     constraints=("T >= kt", "Y >= ky", "X >= kx"),
     # The weights and the result are each rounded to bf16, which is about 2.4e-3 of a row. One key too many or too few
     # among 1331 is about 3e-2.
-    tolerances={"out": Tolerance(element=2e-2, row=1e-2)},
+    tolerances={"out": Tolerance(element=2e-2, row=1e-2, by_row=True)},
     sampled=True,
 )
 
