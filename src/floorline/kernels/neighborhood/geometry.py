@@ -1,4 +1,4 @@
-"""Windows along one axis, and the arguments that describe a grid. Both kernels use them."""
+"""Windows along one axis, and the arguments that describe a grid. All the kernels use them."""
 
 import math
 from typing import Any
@@ -13,12 +13,6 @@ STRIDES = tuple(f"{tensor}_{axis}" for tensor in "qkvo" for axis in "btyxh")
 def window_start(position, length, WINDOW: tl.constexpr):
     """The window slides inward at the borders. A position past the end gets the last window."""
     return tl.minimum(tl.maximum(position - WINDOW // 2, 0), length - WINDOW)
-
-
-@triton.jit
-def sees(position, key, length, WINDOW: tl.constexpr):
-    start = window_start(position, length, WINDOW)
-    return (key >= start) & (key < start + WINDOW)
 
 
 def arguments(t: Any, unit: int) -> tuple[Any, ...]:

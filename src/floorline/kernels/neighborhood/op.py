@@ -14,7 +14,7 @@ from floorline.kernels.runtime.slot import require_number
 
 MAX_HEAD_SIZE = 128
 MAX_VECTORS = 2**31 - 2**10  # B x T x Y x X x H; programs and coordinates are counted in 32 bits
-MAX_WINDOW = 1023  # along an axis; so is a halo's keys
+MAX_WINDOW = 1023  # along an axis; so are a halo's keys
 
 
 def neighborhood_attention_3d(
@@ -82,10 +82,6 @@ def _problem(t: Any) -> plan.Problem:
 
 
 def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
-    if chosen.warps == 16:
-        from floorline.kernels.neighborhood import relay
-
-        return [relay.launch(problem, chosen, t)]
     if chosen.implementation == "hopper":
         from floorline.kernels.neighborhood import hopper
 

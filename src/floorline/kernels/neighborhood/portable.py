@@ -1,4 +1,4 @@
-"""A box of queries against the keys of its halo, which are gathered in order, so that no step is padded but the last."""
+"""A box of queries against the keys of its halo, which are gathered in order, so that only the last step is padded."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from floorline.kernels.neighborhood.geometry import STRIDES, arguments, window_start
-from floorline.kernels.neighborhood.plan import Plan, Problem, padded_size, program_count
+from floorline.kernels.neighborhood.plan import Plan, Problem, padded_size, run_count
 from floorline.kernels.parts.softmax import advance
 from floorline.kernels.runtime.launch import Launch
 
@@ -76,7 +76,7 @@ def launch(problem: Problem, plan: Plan, t: Any) -> Launch:
     halo = (length if length <= side else side + size - 1 for length, side, size in axes)
     return Launch(
         neighborhood_box_kernel,
-        (program_count(problem, plan), 1, 1),
+        (run_count(problem, plan), 1, 1),
         (*arguments(t, unit), *constants, plan.keys, *halo),
         {"num_warps": plan.warps, "num_stages": 3},
     )
