@@ -17,6 +17,10 @@ attend = ops.neighborhood_attention_3d
 WINDOWS = [(3, 5, 5), (3, 7, 7), (11, 11, 11)]
 
 
+def label(sizes):
+    return "x".join(map(str, sizes))
+
+
 def qkv(grid, batch=1, heads=1, size=64, dtype=torch.bfloat16, seed=0):
     return torch.randn(3, batch, *grid, heads, size, generator=generator(seed), device=DEVICE, dtype=dtype).unbind()
 
@@ -75,16 +79,23 @@ def test_the_reference_matches_a_dense_mask(seed):
     torch.testing.assert_close(exact(q, k, v, window).double(), dense(q, k, v, window), atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_window_grid_and_head_size(seed):
     rng = random.Random(seed)
     window = tuple(rng.choice((1, 3, 5, 9)) for _ in range(3))
-    size, dtype = (64, torch.bfloat16) if seed % 2 else (rng.choice((5, 32, 80, 128)), torch.float16)
-    q, k, v = qkv([side + rng.randrange(9) for side in window], size=size, dtype=dtype, seed=seed)
-    check(q, k, v, window, rng.choice((None, 0.5, -0.2)), plans_for(q, window)[:1])
+    q, k, v = qkv([side + rng.randrange(9) for side in window], size=(5, 80, 128)[seed], dtype=torch.float16, seed=seed)
+    check(q, k, v, window, rng.choice((None, 0.5, -0.2)))
 
 
-@pytest.mark.parametrize("window", WINDOWS, ids=str)
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [(1, 3, 7), (3, 3, 3), (7, 7, 7), (5, 9, 3)], ids=label)
+def test_other_windows_in_the_gpus_own_choice(window):
+    for more, scale in ((0, None), (13, -0.2), (22, 8.0)):
+        q, k, v = qkv([size + more for size in window], heads=5)
+        check(q, k, v, window, scale, plans_for(q, window)[:1])
+
+
+@pytest.mark.parametrize("window", WINDOWS, ids=label)
 def test_a_grid_equal_to_the_window_is_dense_attention(window):
     q, k, v = qkv(window)
     with kernel():
@@ -92,7 +103,7 @@ def test_a_grid_equal_to_the_window_is_dense_attention(window):
     assert not faults(SMALL, got, dense(q, k, v, window, axis_mask=lambda n, _: torch.ones(n, n, device=DEVICE).bool()))
 
 
-@pytest.mark.parametrize("window", WINDOWS, ids=str)
+@pytest.mark.parametrize("window", WINDOWS, ids=label)
 def test_every_corner_sees_a_whole_window(window):
     """With equal scores the result is the mean of the window, and the values here are coordinates."""
     grid = [size + 2 for size in window]
@@ -110,7 +121,7 @@ def test_the_gpus_portable_tile():
 
 
 @pytest.mark.parametrize(
-    "window", [WINDOWS[0], *(pytest.param(w, marks=pytest.mark.gpu) for w in WINDOWS[1:])], ids=str
+    "window", [WINDOWS[0], *(pytest.param(w, marks=pytest.mark.gpu) for w in WINDOWS[1:])], ids=label
 )
 @pytest.mark.parametrize("kind", ["peaked", "huge", "far below zero", "one huge key", "huge values"])
 def test_scores_and_values_of_any_size(window, kind):
@@ -133,14 +144,14 @@ def test_crops_and_views_of_a_packed_buffer():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("window", WINDOWS, ids=str)
-@pytest.mark.parametrize("extra", [(0, 0, 0), (1, 30, 1), (2, 3, 30), (6, 9, 10), (14, 16, 23), (40, 1, 2)], ids=str)
+@pytest.mark.parametrize("window", WINDOWS, ids=label)
+@pytest.mark.parametrize("extra", [(0, 0, 0), (1, 30, 1), (2, 3, 30), (6, 9, 10), (14, 16, 23), (40, 1, 2)], ids=label)
 def test_every_plan_on_ragged_grids(window, extra):
     check(*qkv([size + more for size, more in zip(window, extra, strict=True)], batch=2, heads=3), window)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("window", [WINDOWS[0], WINDOWS[2]], ids=str)
+@pytest.mark.parametrize("window", [WINDOWS[0], WINDOWS[2]], ids=label)
 def test_tensors_past_two_to_the_31_elements(window):
     """Two views of one tensor stand for the inputs, to save memory."""
     x = torch.randn(1, 67, 272, 480, 4, 64, generator=generator(), device=DEVICE, dtype=torch.bfloat16)

@@ -145,6 +145,7 @@ def _compiled() -> Callable[..., Tensor]:
 
 def _flex(inputs: Inputs) -> Prepared:
     q, k, v, window = _arguments(inputs)
+    torch.cuda.empty_cache()  # or the mask would pin a cached block of several GB
     mask, *orders = _block_mask(q.shape[1:4], window, q.device)
     # As many heads at a time as keep its offsets within 32 bits.
     heads = q.shape[4]

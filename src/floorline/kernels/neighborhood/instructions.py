@@ -12,7 +12,9 @@ VECTOR = gl.constexpr(128)  # bytes
 # ptxas turns this form of the test, and no other that was tried, into one R2P for seven bits.
 _HIDE = gl.constexpr(
     "{ .reg .b32 b; .reg .pred p; "
-    + "".join(f"and.b32 b, $16, {1 << i}; setp.eq.s32 p, b, 0; selp.f32 ${i}, 0fFF800000, ${8 + i}, p; " for i in range(8))
+    + "".join(
+        f"and.b32 b, $16, {1 << i}; setp.eq.s32 p, b, 0; selp.f32 ${i}, 0fFF800000, ${8 + i}, p; " for i in range(8)
+    )
     + "}"
 )
 

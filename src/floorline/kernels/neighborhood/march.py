@@ -137,14 +137,15 @@ def _turn(queue, turn, sources, table, run, call, CAREFUL: gl.constexpr, S: gl.c
         _fetch_frame(turn + 1, sources, run, call, S)
     commit_copies()
     keys_at, word = shared_base() + (turn & 1) * 2 * S.frame_bytes, load_word(table)
-    SHORT: gl.constexpr = S.peeled and len(queue) > 2 and S.keys + 8 <= 16 * S.steps  # a last step of half the keys
+    # Outside the loop, a last step can skip the keys that it lacks, and leave its sums where the next turn wants them.
+    APART: gl.constexpr = 1 if len(queue) > 2 and S.steps > 1 else 0
     # A warp outside the grid takes one step, because the compiler would copy every register to allow for none.
-    for step in range(gl.where(in_whole_warp((run.y < call.Y) & (run.x < call.X)), S.steps - SHORT, 1)):
+    for step in range(gl.where(in_whole_warp((run.y < call.Y) & (run.x < call.X)), S.steps - APART, 1)):
         following = load_word(table + 128 * (step + 1))
         queue = _step(queue, word, keys_at, call.scale, 16, CAREFUL, S)
         word = following
-    if SHORT:
-        queue = _step(queue, word, keys_at, call.scale, 8, CAREFUL, S)
+    if APART:
+        queue = _step(queue, word, keys_at, call.scale, S.keys - 16 * (S.steps - 1), CAREFUL, S)
     return queue
 
 

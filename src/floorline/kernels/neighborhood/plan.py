@@ -65,7 +65,6 @@ class Sizes(NamedTuple):
     table: int  # the masks,
     flag: int  # and the flag that asks for a careful pass, with the barriers
     bytes: int
-    peeled: int
     ordered: int
 
 
@@ -83,8 +82,8 @@ def sizes(window: Triple, plan: Plan) -> Sizes:
     band = max(1, math.isqrt(plan.programs * plan.columns // plan.rows) // (2 if plan.kernel == "march" else 1))
     strip = math.gcd(columns, kx + PATCH - 1, 8)
     return Sizes(
-        *window, plan.warps, down, across, band, rows, columns, keys, steps, blocks, strip, stages, frame_bytes, staging,
-        table, flag, ceil_div(flag + 128, unit) * unit, plan.extra, plan.extra,
+        *window, plan.warps, down, across, band, rows, columns, keys, steps, blocks, strip, stages, frame_bytes,
+        staging, table, flag, ceil_div(flag + 128, unit) * unit, plan.extra,
     )  # fmt: skip
 
 
@@ -139,7 +138,10 @@ def _gluon_plans(window: Triple, device: Device) -> list[Plan]:
     for rows, columns in ((8, 8), (4, 16), (4, 32)):
         warps = rows * columns // PATCH**2
         plan = Plan("march", kt, rows, columns, warps, keys=16, programs=sms * 8 // warps)
-        if kt <= 3 and 8 // warps * (sizes(window, plan).bytes + RESERVED_BYTES) <= device.shared_bytes + RESERVED_BYTES:
+        if (
+            kt <= 3
+            and 8 // warps * (sizes(window, plan).bytes + RESERVED_BYTES) <= device.shared_bytes + RESERVED_BYTES
+        ):
             plans.append(plan)
     plan = Plan("relay", 12, PATCH, PATCH, warps=16, keys=64, programs=sms)
     if 3 <= kt < plan.frames and sizes(window, plan).blocks and sizes(window, plan).bytes <= device.shared_bytes:

@@ -1,6 +1,6 @@
 """For deep windows: twelve warps hold the same 4 x 4 queries of twelve frames, and each changes frames on its own turn.
 
-A `wgmma` takes 16 rows from each of four warps and does not care which frames they are. So an 11 x 11 x 11 window visits
+A `wgmma` takes 16 rows from each of four warps and does not care which frames they are. So a window of 11 a side visits
 1.9 keys for each that it needs, where the best fixed tile of 64 queries visits 2.1, and one frame of keys serves the
 whole program. A warp between frames, or past the last, gets a mask of zeros. The exponentials take as long as the
 products, and the two overlap only in part.
@@ -124,7 +124,10 @@ def _tile(memory, stage, STEP: gl.constexpr, VALUES: gl.constexpr, S: gl.constex
 def _start_scores(words, memory, stage, STEP: gl.constexpr, S: gl.constexpr):
     KEYS: gl.constexpr = 64 if S.blocks > STEP else 16
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [16, 1], [16, KEYS, 16])
-    queries, zeros = _whole(as_halves(words), gl.DotOperandLayout(0, LAYOUT, 2)), gl.zeros([256, KEYS], gl.float32, LAYOUT)
+    queries, zeros = (
+        _whole(as_halves(words), gl.DotOperandLayout(0, LAYOUT, 2)),
+        gl.zeros([256, KEYS], gl.float32, LAYOUT),
+    )
     return warpgroup_mma(queries, _tile(memory, stage, STEP, 0, S).permute((1, 0)), zeros, use_acc=False, is_async=True)
 
 
@@ -166,7 +169,9 @@ def _attend(state, masks, memory, stage, scale, group, S: gl.constexpr):
             pending = _start_scores(words, memory, stage, step + 1, S)
         total = warpgroup_mma(_whole(weights, LEFT), _tile(memory, stage, step, 1, S), total, is_async=True)
         if step == 0 and SHORT:
-            total = warpgroup_mma(_whole(last_weights, LEFT), _tile(memory, stage, S.blocks, 1, S), total, is_async=True)
+            total = warpgroup_mma(
+                _whole(last_weights, LEFT), _tile(memory, stage, S.blocks, 1, S), total, is_async=True
+            )
         if S.ordered and step + 1 < S.blocks:
             pass_turn(group)
     return words, _by_warp(own_mma_wait(0, [total])), sums, state[3]

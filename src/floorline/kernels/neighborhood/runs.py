@@ -1,4 +1,4 @@
-"""The work of the Gluon kernels, in runs: one tile of one head, followed along T. Each frame of its halo is read once."""
+"""The Gluon kernels work in runs: one tile of one head, followed along T. Each frame of its halo is read once."""
 
 from typing import Any, NamedTuple
 
