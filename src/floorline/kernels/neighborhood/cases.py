@@ -131,7 +131,7 @@ def _block_mask(grid: tuple[int, ...], window: tuple[int, ...], device: torch.de
 def _in_tile_order(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Any, *orders: Tensor) -> Tensor:
     from torch.nn.attention.flex_attention import flex_attention
 
-    tiled = (each[:, order].transpose(1, 2) for each, order in ((q, orders[0]), (k, orders[1]), (v, orders[1])))
+    tiled: Any = (each[:, order].transpose(1, 2) for each, order in ((q, orders[0]), (k, orders[1]), (v, orders[1])))
     options: Any = {"BLOCK_M": TILE, "BLOCK_N": TILE, "IS_DIVISIBLE": True, "num_warps": 4, "num_stages": 3}
     out: Any = flex_attention(*tiled, block_mask=mask, scale=scale, kernel_options=options)
     return out.transpose(1, 2)[:, orders[2]]
@@ -159,7 +159,7 @@ def _flex(inputs: Inputs) -> Prepared:
         return (torch.cat(outs, 2) if len(outs) > 1 else outs[0]).reshape(q.shape)
 
     # Dynamo would tie together sizes that happen to be equal, and guard on what a view is of.
-    with symbolic_shapes.patch(use_duck_shape=False):
+    with symbolic_shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
         call()
     return Prepared(call)
 

@@ -43,6 +43,12 @@ def in_whole_warp(flag):
 
 
 @jit
+def afresh(x):
+    """The same number. What is worked out from it is not kept in a register from one turn of a loop to the next."""
+    return _do("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x])
+
+
+@jit
 def shared_base():
     """The address of a kernel's only allocation."""
     return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, is_pure=True, pack=1)

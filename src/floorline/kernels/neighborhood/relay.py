@@ -16,6 +16,7 @@ The roles part at a plain branch: `warp_specialize` would compile the products t
 from floorline.kernels.neighborhood.geometry import STRIDES
 from floorline.kernels.neighborhood.instructions import (
     VECTOR,
+    afresh,
     as_halves,
     await_copies,
     await_turn,
@@ -38,7 +39,7 @@ from floorline.kernels.neighborhood.instructions import (
     warp_index,
 )
 from floorline.kernels.neighborhood.queries import admit, fetch, finish, indices, must_repeat, weigh, weigh_carefully
-from floorline.kernels.neighborhood.runs import Call, copy_column, key_frame, origin, run_at, seen, sight
+from floorline.kernels.neighborhood.runs import Call, Run, copy_column, key_frame, origin, run_at, seen, sight
 from floorline.kernels.runtime.gluon import fence_async_shared, gl, jit, own_mma_wait, warpgroup_mma
 
 SLOTS = gl.constexpr(12)
@@ -121,14 +122,12 @@ def _tile(memory, stage, STEP: gl.constexpr, VALUES: gl.constexpr, S: gl.constex
 
 
 @jit
-def _start_scores(words, memory, stage, STEP: gl.constexpr, S: gl.constexpr):
+def _start_scores(queries, memory, stage, STEP: gl.constexpr, S: gl.constexpr):
     KEYS: gl.constexpr = 64 if S.blocks > STEP else 16
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [16, 1], [16, KEYS, 16])
-    queries, zeros = (
-        _whole(as_halves(words), gl.DotOperandLayout(0, LAYOUT, 2)),
-        gl.zeros([256, KEYS], gl.float32, LAYOUT),
-    )
-    return warpgroup_mma(queries, _tile(memory, stage, STEP, 0, S).permute((1, 0)), zeros, use_acc=False, is_async=True)
+    left = gl.convert_layout(queries, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
+    keys, zeros = _tile(memory, stage, STEP, 0, S).permute((1, 0)), gl.zeros([256, KEYS], gl.float32, LAYOUT)
+    return warpgroup_mma(left, keys, zeros, use_acc=False, is_async=True)
 
 
 @jit
@@ -145,14 +144,14 @@ def _settle(sums, masks):
 
 @jit
 def _attend(state, masks, memory, stage, scale, group, S: gl.constexpr):
-    """To one frame. Each step's scores are started ahead of the step before's values; a short step joins the first."""
+    """To one frame. One wait serves a step's values and the next one's scores, and a short step joins the first."""
     SHORT: gl.constexpr = S.steps > S.blocks
-    words, total, sums = state[0], _whole(state[1], PRODUCT), state[2]
+    queries, total, sums = _whole(as_halves(state[0]), LEFT), _whole(state[1], PRODUCT), state[2]
     if S.ordered:
         await_turn(group)
     if SHORT:
-        short = _start_scores(words, memory, stage, S.blocks, S)
-    pending = _start_scores(words, memory, stage, 0, S)
+        short = _start_scores(queries, memory, stage, S.blocks, S)
+    pending = _start_scores(queries, memory, stage, 0, S)
     if S.ordered:
         pass_turn(group)
     if SHORT:
@@ -160,27 +159,28 @@ def _attend(state, masks, memory, stage, scale, group, S: gl.constexpr):
         last_weights, sums = weigh(_masked(own_mma_wait(1, [short]), word, scale), sums, S.keys - 64 * S.blocks)
     for step in gl.static_range(S.blocks):
         word = load_word(masks + 128 * step)
-        scores = own_mma_wait(1 + (step == 1 and SHORT) if step else 0, [pending])
+        scores = own_mma_wait(0, [pending])
         weights, sums = weigh(_masked(scores, word, scale), sums, S.keys - 64 * step)
         _settle(sums, masks)
-        if step + 1 < S.blocks:
-            if S.ordered:
-                await_turn(group)
-            pending = _start_scores(words, memory, stage, step + 1, S)
+        if S.ordered and step + 1 < S.blocks:
+            await_turn(group)
         total = warpgroup_mma(_whole(weights, LEFT), _tile(memory, stage, step, 1, S), total, is_async=True)
         if step == 0 and SHORT:
             total = warpgroup_mma(
                 _whole(last_weights, LEFT), _tile(memory, stage, S.blocks, 1, S), total, is_async=True
             )
-        if S.ordered and step + 1 < S.blocks:
-            pass_turn(group)
-    return words, _by_warp(own_mma_wait(0, [total])), sums, state[3]
+        if step + 1 < S.blocks:
+            pending = _start_scores(queries, memory, stage, step + 1, S)
+            if S.ordered:
+                pass_turn(group)
+    return state[0], _by_warp(own_mma_wait(0, [total])), sums, state[3]
 
 
 @jit
 def _attend_carefully(state, masks, memory, stage, scale, S: gl.constexpr):
+    queries = _whole(as_halves(state[0]), LEFT)
     for step in gl.static_range(S.steps):
-        scores = own_mma_wait(0, [_start_scores(state[0], memory, stage, step, S)])
+        scores = own_mma_wait(0, [_start_scores(queries, memory, stage, step, S)])
         weights, state = weigh_carefully(_masked(scores, load_word(masks + 128 * step), scale), state)
         _settle(state[2], masks)
         values = _tile(memory, stage, step, 1, S)
@@ -196,8 +196,10 @@ def _consume(call, runs, memory, count, CAREFUL: gl.constexpr, S: gl.constexpr):
     if S.ordered and not CAREFUL:
         if in_whole_warp(group == 2):
             pass_turn(group)
-    for index in range(gl.program_id(0), runs, gl.num_programs(0)):
-        run = run_at(index, 0, call, S)
+    for index in range(afresh(gl.program_id(0)), runs, gl.num_programs(0)):
+        # The reciprocals of these divisors would otherwise hold a dozen registers.
+        T, Y, X, H, cuts = afresh(call.T), afresh(call.Y), afresh(call.X), afresh(call.H), afresh(call.cuts)
+        run = run_at(index, 0, Call(0, 0, 0, 0, T, Y, X, H, 0, cuts), S)
         source, target = origin(call.q, run, 0, 0), origin(call.out, run, 0, 0)
         length, lead = run.end - run.first, 4 * order
         frame = run.first + lead + (thread_index() >> 5 & 3)
@@ -226,9 +228,10 @@ def _consume(call, runs, memory, count, CAREFUL: gl.constexpr, S: gl.constexpr):
                     pass_turn(group)
             barrier_arrive(_full(stage, S) + 8)
             if in_whole_warp((run.first + turn == frame + S.kt - 1) & (frame < run.end)):
-                finish(state, target, frame, run, call, S)
+                here = Run(run.sequence, run.head, run.first, run.end, afresh(run.y), afresh(run.x), run.top, run.left)
+                finish(state, target, frame, here, call, S)
                 frame += SLOTS
-                state = admit(source, frame + SLOTS, run, call, S)
+                state = admit(source, frame + SLOTS, here, call, S)
                 commit_copies()
             count += 1
         # The warpgroup that ends a run first begins the next.
