@@ -236,6 +236,17 @@ def test_other_bad_arguments_are_named():
         attend(*[torch.empty(1, 2048, 1024, 1024, 1, 8, dtype=torch.bfloat16, device="meta")] * 3, (1, 1, 1))
 
 
+def test_the_tile_follows_the_grid_and_the_kernel_the_window():
+    def chosen(grid, window):
+        found = plan.default(plan.Problem(1, grid, 8, 64, window, True), H100)
+        return found.kernel, found.rows, found.columns
+
+    assert chosen((18, 32, 48), (3, 7, 7)) == ("march", 8, 8)
+    assert chosen((18, 17, 30), (3, 7, 7)) == ("march", 4, 32)
+    assert chosen((18, 32, 48), (3, 11, 11)) == chosen((18, 32, 48), (11, 11, 11)) == ("relay", 4, 4)
+    assert {chosen((18, 32, 48), window)[0] for window in ((13, 3, 3), (3, 3, 15), (5, 13, 13))} == {"box"}
+
+
 def test_the_45_shapes_get_the_gluon_kernel_on_an_h100():
     shapes = [builtin.constants | axes for builtin in spec.BUILTINS for axes in builtin.workloads]
     assert len({tuple(each.values()) for each in shapes}) == 45

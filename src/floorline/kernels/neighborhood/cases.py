@@ -131,9 +131,9 @@ def _block_mask(grid: tuple[int, ...], window: tuple[int, ...], device: torch.de
 def _in_tile_order(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Any, *orders: Tensor) -> Tensor:
     from torch.nn.attention.flex_attention import flex_attention
 
-    tiled: Any = (each[:, order].transpose(1, 2) for each, order in ((q, orders[0]), (k, orders[1]), (v, orders[1])))
+    tiled = (each[:, order].transpose(1, 2) for each, order in ((q, orders[0]), (k, orders[1]), (v, orders[1])))
     options: Any = {"BLOCK_M": TILE, "BLOCK_N": TILE, "IS_DIVISIBLE": True, "num_warps": 4, "num_stages": 3}
-    out: Any = flex_attention(*tiled, block_mask=mask, scale=scale, kernel_options=options)
+    out = flex_attention(*tiled, block_mask=mask, scale=scale, kernel_options=options)  # type: ignore[call-overload]
     return out.transpose(1, 2)[:, orders[2]]
 
 

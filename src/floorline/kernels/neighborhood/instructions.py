@@ -162,16 +162,6 @@ def sync_program():
 
 
 @jit
-def await_turn(group):
-    _do("bar.sync $1, 256; // $0", "=r,r", [1 + group])
-
-
-@jit
-def pass_turn(group):
-    _do("bar.arrive $1, 256; // $0", "=r,r", [gl.where(group == 2, 1, 2 + group)])
-
-
-@jit
 def barrier_init(address, arrivals):
     _do("mbarrier.init.shared.b64 [$1], $2; // $0", "=r,r,r", [address, arrivals])
 

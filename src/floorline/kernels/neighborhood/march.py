@@ -8,6 +8,9 @@ A warp's frames form a queue. It fills, then the oldest leaves and a new one joi
 A program is one run. It copies the next frame of its halo while it works on this one, and meets at one barrier a turn.
 """
 
+# Gluon's tuples change length, and cannot be annotated.
+# mypy: disable-error-code="assignment"
+
 import math
 
 from floorline.kernels.neighborhood.geometry import STRIDES, window_start

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from floorline.hardware.device import Device
@@ -14,6 +14,8 @@ Triple = tuple[int, int, int]  # along T, Y and X
 PATCH = 4  # a warp of a Gluon kernel has this many queries along Y and along X
 VECTOR_BYTES = 128
 RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each program
+WIDEST_WINDOW = 13  # of a Gluon kernel: 128 threads copy a row of a patch's halo, eight to a key
+MARCH_TILES = {(8, 8): 1.0, (4, 16): 1.05, (4, 32): 1.15}  # and the relative time of a patch in each, on an H100
 START_FRAMES = {"march": 2, "relay": 7}  # what starting a run costs, in frames of queries
 
 
@@ -36,7 +38,6 @@ class Plan:
     warps: int
     keys: int  # in a step
     programs: int = 0  # that the GPU holds at once; not for "box"
-    extra: int = 0
 
     @property
     def implementation(self) -> str:
@@ -65,7 +66,6 @@ class Sizes(NamedTuple):
     table: int  # the masks,
     flag: int  # and the flag that asks for a careful pass, with the barriers
     bytes: int
-    ordered: int
 
 
 def sizes(window: Triple, plan: Plan) -> Sizes:
@@ -83,7 +83,7 @@ def sizes(window: Triple, plan: Plan) -> Sizes:
     strip = math.gcd(columns, kx + PATCH - 1, 8)
     return Sizes(
         *window, plan.warps, down, across, band, rows, columns, keys, steps, blocks, strip, stages, frame_bytes,
-        staging, table, flag, ceil_div(flag + 128, unit) * unit, plan.extra,
+        staging, table, flag, ceil_div(flag + 128, unit) * unit,
     )  # fmt: skip
 
 
@@ -131,27 +131,33 @@ def portable(problem: Problem, device: Device) -> Plan:
 
 
 @functools.cache
-def _gluon_plans(window: Triple, device: Device) -> list[Plan]:
-    """Those whose halo fits in shared memory, the fastest first."""
-    (kt, _, kx), sms, plans = window, device.multiprocessors, []
-    # Eight warps fill an SM's registers.
-    for rows, columns in ((8, 8), (4, 16), (4, 32)):
+def _marches(window: Triple, device: Device) -> list[Plan]:
+    """Those of which an SM's shared memory holds eight warps, as its registers do."""
+    plans = []
+    for rows, columns in MARCH_TILES:
         warps = rows * columns // PATCH**2
-        plan = Plan("march", kt, rows, columns, warps, keys=16, programs=sms * 8 // warps)
-        if (
-            kt <= 3
-            and 8 // warps * (sizes(window, plan).bytes + RESERVED_BYTES) <= device.shared_bytes + RESERVED_BYTES
-        ):
+        plan = Plan("march", window[0], rows, columns, warps, keys=16, programs=device.multiprocessors * 8 // warps)
+        if 8 // warps * (sizes(window, plan).bytes + RESERVED_BYTES) <= device.shared_bytes + RESERVED_BYTES:
             plans.append(plan)
-    plan = Plan("relay", 12, PATCH, PATCH, warps=16, keys=64, programs=sms)
-    if 3 <= kt < plan.frames and sizes(window, plan).blocks and sizes(window, plan).bytes <= device.shared_bytes:
-        plans.append(plan)
-    return plans if kx + PATCH - 1 <= 16 else []  # 128 threads copy a row of the halo
+    return plans
+
+
+def _gluon_plans(problem: Problem, device: Device) -> list[Plan]:
+    """The fastest first."""
+
+    def cost(plan: Plan) -> float:
+        return _tiles(replace(problem, length=1), plan) * plan.warps * MARCH_TILES[plan.rows, plan.columns]
+
+    plans = sorted(_marches(problem.window, device), key=cost) if problem.window[0] <= 3 else []
+    relay = Plan("relay", 12, PATCH, PATCH, warps=16, keys=64, programs=device.multiprocessors)
+    needs = sizes(problem.window, relay)
+    fits = 3 <= needs.kt < relay.frames and needs.blocks and needs.bytes <= device.shared_bytes
+    return [*plans, relay] if fits else plans
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    fast = device.sm == (9, 0) and problem.native and problem.size == 64
-    return [*(_gluon_plans(problem.window, device) if fast else ()), portable(problem, device)]
+    fast = device.sm == (9, 0) and problem.native and problem.size == 64 and problem.window[2] <= WIDEST_WINDOW
+    return [*(_gluon_plans(problem, device) if fast else ()), portable(problem, device)]
 
 
 def default(problem: Problem, device: Device) -> Plan:

@@ -19,7 +19,6 @@ from floorline.kernels.neighborhood.instructions import (
     afresh,
     as_halves,
     await_copies,
-    await_turn,
     barrier_arrive,
     barrier_init,
     barrier_wait,
@@ -29,7 +28,6 @@ from floorline.kernels.neighborhood.instructions import (
     in_whole_warp,
     keep_56_registers,
     load_word,
-    pass_turn,
     shared_base,
     store_word,
     sync_program,
@@ -92,7 +90,7 @@ def _produce(call, runs, count, S: gl.constexpr):
                 source = values + frame * 16 * call.v[2]
                 copy_column(target + S.blocks * BLOCK, source, column, call.v, call, 64 * S.blocks, 16 * VECTOR, S)
             commit_copies()
-            if turn == 0:  # a run has as many turns as there are stages, so the one before last has ended
+            if turn == 0:  # every run has two turns or more, so by now the one before last has ended
                 _write_masks(which, run, call, S)
             await_copies()
             fence_async_shared()
@@ -143,17 +141,13 @@ def _settle(sums, masks):
 
 
 @jit
-def _attend(state, masks, memory, stage, scale, group, S: gl.constexpr):
+def _attend(state, masks, memory, stage, scale, S: gl.constexpr):
     """To one frame. One wait serves a step's values and the next one's scores, and a short step joins the first."""
     SHORT: gl.constexpr = S.steps > S.blocks
     queries, total, sums = _whole(as_halves(state[0]), LEFT), _whole(state[1], PRODUCT), state[2]
-    if S.ordered:
-        await_turn(group)
     if SHORT:
         short = _start_scores(queries, memory, stage, S.blocks, S)
     pending = _start_scores(queries, memory, stage, 0, S)
-    if S.ordered:
-        pass_turn(group)
     if SHORT:
         word = load_word(masks + 128 * S.blocks)
         last_weights, sums = weigh(_masked(own_mma_wait(1, [short]), word, scale), sums, S.keys - 64 * S.blocks)
@@ -162,8 +156,6 @@ def _attend(state, masks, memory, stage, scale, group, S: gl.constexpr):
         scores = own_mma_wait(0, [pending])
         weights, sums = weigh(_masked(scores, word, scale), sums, S.keys - 64 * step)
         _settle(sums, masks)
-        if S.ordered and step + 1 < S.blocks:
-            await_turn(group)
         total = warpgroup_mma(_whole(weights, LEFT), _tile(memory, stage, step, 1, S), total, is_async=True)
         if step == 0 and SHORT:
             total = warpgroup_mma(
@@ -171,8 +163,6 @@ def _attend(state, masks, memory, stage, scale, group, S: gl.constexpr):
             )
         if step + 1 < S.blocks:
             pending = _start_scores(queries, memory, stage, step + 1, S)
-            if S.ordered:
-                pass_turn(group)
     return state[0], _by_warp(own_mma_wait(0, [total])), sums, state[3]
 
 
@@ -191,11 +181,7 @@ def _attend_carefully(state, masks, memory, stage, scale, S: gl.constexpr):
 
 @jit
 def _consume(call, runs, memory, count, CAREFUL: gl.constexpr, S: gl.constexpr):
-    group = warp_index() >> 2
-    which, order = 0, group
-    if S.ordered and not CAREFUL:
-        if in_whole_warp(group == 2):
-            pass_turn(group)
+    which, order = 0, warp_index() >> 2
     for index in range(afresh(gl.program_id(0)), runs, gl.num_programs(0)):
         # The reciprocals of these divisors would otherwise hold a dozen registers.
         T, Y, X, H, cuts = afresh(call.T), afresh(call.Y), afresh(call.X), afresh(call.H), afresh(call.cuts)
@@ -221,11 +207,7 @@ def _consume(call, runs, memory, count, CAREFUL: gl.constexpr, S: gl.constexpr):
                 if CAREFUL:
                     state = _attend_carefully(state, masks, memory, stage, call.scale, S)
                 else:
-                    state = _attend(state, masks, memory, stage, call.scale, group, S)
-            elif S.ordered and not CAREFUL:
-                for _step in gl.static_range(S.blocks):
-                    await_turn(group)
-                    pass_turn(group)
+                    state = _attend(state, masks, memory, stage, call.scale, S)
             barrier_arrive(_full(stage, S) + 8)
             if in_whole_warp((run.first + turn == frame + S.kt - 1) & (frame < run.end)):
                 here = Run(run.sequence, run.head, run.first, run.end, afresh(run.y), afresh(run.x), run.top, run.left)
@@ -236,9 +218,6 @@ def _consume(call, runs, memory, count, CAREFUL: gl.constexpr, S: gl.constexpr):
             count += 1
         # The warpgroup that ends a run first begins the next.
         which, order = which ^ 1, (order + 2 * gl.cdiv(length, 4)) % 3
-    if S.ordered and not CAREFUL:
-        if in_whole_warp(group == 0):
-            await_turn(group)
     return count
 
 
