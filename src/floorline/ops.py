@@ -15,6 +15,7 @@ from floorline.kernels.qsa_index_topk.op import qsa_index_topk
 from floorline.kernels.qsa_sparse_gqa_decode.op import qsa_sparse_gqa_decode
 from floorline.kernels.moe_router.op import moe_router
 from floorline.kernels.quantize_fp8.op import quantize_activations_fp8
+from floorline.kernels.neighborhood.op import neighborhood_attention_3d
 from floorline.kernels.rmsnorm.op import rmsnorm
 from floorline.kernels.runtime.scope import use
 from floorline.kernels.runtime.warmup import warmup
@@ -32,6 +33,7 @@ __all__ = [
     "grouped_gemm_fp8_fp4",
     "mixed_mla_decode",
     "moe_router",
+    "neighborhood_attention_3d",
     "pack_mla_kv",
     "qsa_index_topk",
     "qsa_sparse_gqa_decode",

@@ -9,8 +9,13 @@ from bench import sets
 from measure.fakes import FakeTimer
 
 from floorline.bench import trial
+from floorline.bench.builtin import builtin_set
 from floorline.bench.entrants import Entrant
+from floorline.bench.job import Job
+from floorline.bench.selection import workloads_with
+from floorline.bench.serving import serve
 from floorline.kernels.case import Prepared
+from floorline.kernels.neighborhood.reference import attend
 
 
 def right(given):
@@ -67,3 +72,32 @@ def test_a_peers_own_layout_is_converted_for_the_check_alone(race):
     _, entries = race(transposed=(20, lambda given: right(given).T, lambda y: finished.append(1) or y.T))
     assert entries["transposed"].standing and len(entries["transposed"].samples) == 60
     assert len(finished) == 2  # before and after the timing
+
+
+def test_a_sampled_job_catches_wrong_values_unwritten_ones_and_changed_inputs(monkeypatch):
+    name, builtin = "neighborhood_attention_3d_h8_d64_kt3_ky5_kx5", builtin_set()
+    definition = builtin.definitions[name]
+    (workload,) = workloads_with(definition, builtin.workloads[name], {"B": 1, "T": 3, "Y": 5, "X": 6})
+    monkeypatch.setattr("floorline.bench.job.SAMPLED_ABOVE_BYTES", 0)
+    job = Job(definition, (workload,), None, serve(definition, {}), {}, None, None, timed=False, mode=None)
+
+    def entrant(name, spoil):
+        def call(given):
+            out = attend(**given).bfloat16()
+            spoil(out, given)
+            return out
+
+        return Entrant(name, "peer", lambda given: Prepared(lambda: call(given)), ["out"])
+
+    spoilers = {
+        "elements are outside": lambda out, given: out[0, -1, -1, -1].zero_(),
+        "holds NaN": lambda out, given: out[0, 1, 2, 3].fill_(torch.nan),
+        "changed its input k": lambda out, given: given["k"][0, 1, 1, 1].add_(1),
+        "right": lambda out, given: None,  # after the input has been restored
+    }
+    monkeypatch.setattr(trial, "entrants", lambda *_: [entrant(*each) for each in spoilers.items()])
+    station = types.SimpleNamespace(device=torch.device("cpu"), on_gpu=False)
+    room = types.SimpleNamespace(admit=lambda solution: None)
+    *wrong, right = trial.Trial(job, station, lambda stage: None, room).run().entries
+    assert job.sampled and right.standing
+    assert all(entry.name in entry.verdicts[workload.uuid].log for entry in wrong)

@@ -26,6 +26,8 @@ class Unusable(Exception):
 class Draw:
     inputs: dict[str, Any]  # by the definition's names, in its order; a scalar left to its default is absent
     expected: dict[str, torch.Tensor]
+    at: tuple[torch.Tensor, ...] | None = None  # for a sampled job: the indices into the output that `expected` is for
+    again: Callable[[], dict[str, Any]] | None = None  # and how to make the inputs anew
 
 
 def random_tensor(shape: tuple[int, ...], dtype: str, generator: torch.Generator) -> torch.Tensor:
@@ -122,7 +124,12 @@ def copied(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def draw(job: Job, workload: Workload, device: torch.device, attempt: int = 0) -> Draw:
-    return answer(job, workload, make_inputs(job, workload, device, attempt), device)
+    make = functools.partial(make_inputs, job, workload, device, attempt)
+    if not (job.sampled and job.service and (sample := case_of(job.service.signature).sample)):
+        return answer(job, workload, make(), device)
+    torch.set_float32_matmul_precision("highest")
+    at, values = sample(**by_our_names(job, given := make()))
+    return Draw(given, {our_output_order(job)[0]: values}, at, make)
 
 
 def answer(job: Job, workload: Workload, inputs: dict[str, Any], device: torch.device) -> Draw:

@@ -15,6 +15,7 @@ from floorline.trace.models import Definition, Solution, Status, Workload
 OURS = "floorline"
 HARNESS_S = 300  # for steps that are no kernel's time, such as importing torch from a cold disk
 TURN_S = {"cold": 0, "warm": 0, "sustained": 10}  # on top of the time limit: a block lasts, however fast its calls
+SAMPLED_ABOVE_BYTES = 2**31  # of a shape's tensors
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,13 @@ class Job:
     def guest(self) -> AnySolution | None:
         """The solution, if it is still to run."""
         return self.solution if self.solution and self.solution.name not in self.excluded else None
+
+    @property
+    def sampled(self) -> bool:
+        """Whether outputs are judged at some positions only. Such a shape may fill the GPU, so its inputs are held
+        once, and it is timed without graphs, each of which would keep its contender's memory."""
+        ours = self.service and self.service.signature.sampled and not (self.definition.has_reference or self.solution)
+        return bool(ours) and self.definition.tensor_bytes(self.workloads[0].axes) > SAMPLED_ABOVE_BYTES
 
 
 @dataclass(frozen=True)

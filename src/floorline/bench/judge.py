@@ -4,7 +4,7 @@ import contextlib
 import math
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from floorline.bench.entrants import Entrant
 from floorline.bench.job import Job, Refused, Verdict
 from floorline.kernels.case import Prepared, case_of, torch_dtype
 from floorline.kernels.runtime.slot import dtype_name
-from floorline.measure.compare import Comparison, compare, passes_a_constant, same_bits
+from floorline.measure.compare import Comparison, compare, flat_bytes, passes_a_constant, same_bits
 from floorline.trace.models import Definition, Status
 
 
@@ -42,6 +42,12 @@ def poison(returned: Any, sparing: dict[str, Any] | None = None) -> None:
         with contextlib.suppress(RuntimeError):  # expanded views and packed types cannot be filled
             if tensor.untyped_storage().data_ptr() not in spared:
                 tensor.fill_(math.nan if tensor.is_floating_point() else 101)
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    raw = flat_bytes(tensor)
+    whole = len(raw) // 8 * 8
+    return int(raw[:whole].view(torch.int64).sum() + raw[whole:].sum())
 
 
 @dataclass(frozen=True)
@@ -105,14 +111,23 @@ class Judge:
     def load(self, draw: inputs.Draw) -> None:
         """New contents at the same addresses."""
         self.draw = draw
-        self.live = self.live or inputs.copied(draw.inputs)
+        self.live = self.live or (draw.inputs if draw.again else inputs.copied(draw.inputs))
         self.live = {name: self.live[name] if isinstance(v, torch.Tensor) else v for name, v in draw.inputs.items()}
-        self._restore()
+        self._fill(draw.inputs)
+        if draw.again:  # checksums take the place of a second copy
+            self.draw = replace(draw, inputs=self.live)
+            self._checksums = {name: _checksum(v) for name, v in self.live.items() if isinstance(v, torch.Tensor)}
 
-    def _restore(self) -> None:
-        for name, value in self.draw.inputs.items():
+    def _fill(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
             if isinstance(value, torch.Tensor):
                 self.live[name].resize_as_(value).copy_(value)
+
+    def _restore(self) -> None:
+        if self.draw.again is None:
+            self._fill(self.draw.inputs)
+        elif any(self._changed_inputs()):
+            self._fill(self.draw.again())
 
     def is_vacuous(self) -> bool:
         """Whether a function that ignores its inputs and returns constants would pass."""
@@ -139,7 +154,9 @@ class Judge:
 
     def _changed_inputs(self) -> Iterable[str]:
         for name, value in self.draw.inputs.items():
-            if isinstance(value, torch.Tensor) and not same_bits(self.live[name], value):
+            if isinstance(value, torch.Tensor) and (
+                _checksum(value) != self._checksums[name] if self.draw.again else not same_bits(self.live[name], value)
+            ):
                 yield f"it changed its input {name}"
 
     def _by_the_family(self, *tensors: Mapping[str, Any]) -> dict[str, Comparison]:
@@ -151,6 +168,10 @@ class Judge:
         return {theirs: Comparison(faults[ours]) for theirs, ours in names.items() if ours in faults}
 
     def verdict(self, outputs: dict[str, Any], draw: inputs.Draw, other_faults: Sequence[str]) -> Verdict:
+        if draw.at is not None:
+            unwritten = [f"{name}: holds NaN" for name, whole in outputs.items() if whole.amax().isnan()]
+            outputs = {name: whole[draw.at] for name, whole in outputs.items()}
+            other_faults = [*unwritten, *other_faults]
         judged = self._by_the_family(draw.inputs, outputs, draw.expected)
         comparisons = {
             name: judged.get(name) or compare(outputs[name], wanted, self.tolerances[name])

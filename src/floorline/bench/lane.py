@@ -93,7 +93,7 @@ class LocalLane:
             raise InputError(f"{solution.name} could not be loaded: {lost.verdict.log}") from None
 
     def run(self, job: Job) -> Outcome:
-        if with_host_costs := job.timed and self.machine().device.is_gpu:
+        if with_host_costs := job.timed and not job.sampled and self.machine().device.is_gpu:
             self._unprofiled.start()
             if job.solution:  # so that its two guests start side by side
                 with contextlib.suppress(WorkerLost):

@@ -105,7 +105,7 @@ def _why_nobody_can(job: Job, workload: Workload, machine: Machine) -> str | Non
             return f"the snapshot of {name} is absent, and floorline has no stand-in for it"
         if tensor.shape is None and job.service is None and not isinstance(source, ScalarInput | SnapshotInput):
             return f"the workload gives no value for the scalar {name}"
-    return selection.why_too_large(definition, workload, machine)
+    return selection.why_too_large(definition, workload, machine, job.sampled)
 
 
 def _subjects(trace_set: TraceSet, name: str, options: Options, service: Service | None) -> list[AnySolution | None]:

@@ -52,7 +52,7 @@ class Race:
     def _capture(self, runners: list[Runner]) -> None:
         """If one contender cannot be captured, all are timed eagerly."""
         outcome = self.outcome
-        outcome.eager = self.job.eager or not self.station.on_gpu
+        outcome.eager = self.job.eager or self.job.sampled or not self.station.on_gpu
         if self.visitor:
             with self.visitor.blamed():
                 outcome.eager = outcome.eager or not self.visitor.capture(self.judge)

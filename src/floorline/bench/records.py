@@ -125,6 +125,7 @@ def to_records(run: Run, job: Job, outcome: Outcome) -> list[Record]:
                 details |= _present(
                     reference="definition" if definition.has_reference else "floorline",
                     tolerances={name: (each.element, each.row) for name, each in outcome.tolerances.items()} or None,
+                    sampled=job.sampled,
                     stand_ins=job.stand_ins[workload.uuid],
                     reconstructed=RECONSTRUCTED in (definition.tags or ()),
                     **entry.facts,

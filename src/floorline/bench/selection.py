@@ -13,6 +13,8 @@ from floorline.trace.read import TraceSet
 
 # Judging holds the inputs twice, the reference in fp32, and the contenders' outputs.
 FOOTPRINT_FACTOR = 8
+# A sampled job holds them once, and a peer may copy them and its output into another order.
+SAMPLED_FOOTPRINT_FACTOR = 2.25
 # (bytes, FLOPs). A shape suits a CPU by default if it is this little larger than its definition's smallest.
 CPU_COMFORT = (16 * 2**20, 3e9)
 INTERPRETER_LIMIT = (512 * 2**20, 20e9)  # of the largest shape that the interpreter is given at all
@@ -73,8 +75,8 @@ def by_shape(definition: Definition, workloads: Sequence[Workload]) -> list[Shap
     return [groups[key] for key in sorted(groups, key=lambda key: (definition.tensor_bytes(groups[key][0].axes), key))]
 
 
-def why_too_large(definition: Definition, workload: Workload, machine: Machine) -> str | None:
-    needed = FOOTPRINT_FACTOR * definition.tensor_bytes(workload.axes)
+def why_too_large(definition: Definition, workload: Workload, machine: Machine, sampled: bool = False) -> str | None:
+    needed = (SAMPLED_FOOTPRINT_FACTOR if sampled else FOOTPRINT_FACTOR) * definition.tensor_bytes(workload.axes)
     if needed <= machine.memory_bytes:
         return None
     return f"checking it needs about {needed / 2**30:,.0f} GiB, and {machine.memory_bytes / 2**30:,.0f} GiB are free"

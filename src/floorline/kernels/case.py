@@ -53,6 +53,8 @@ class Case:
     host_baseline: Callable[..., Any] | None = None  # like `reference`; timed once on the CPU, and only shown
     # (inputs, outputs, the reference's) -> a fault or None, for each output that has several right answers
     judge: Callable[[Inputs, Outputs, Outputs], Mapping[str, str | None]] | None = None
+    # Like `reference`, for an op with one output: some indices into it, and the values that belong there
+    sample: Callable[..., tuple[tuple[torch.Tensor, ...], torch.Tensor]] | None = None
 
 
 def case_of(signature: Signature) -> Case:

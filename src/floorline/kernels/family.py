@@ -66,6 +66,7 @@ class Signature:
     constraints: tuple[str, ...] = ()
     touched: Callable[[Axes], Axes] = lambda axes: {}  # for axes that a call reads only part of, how much
     cost: Callable[[Axes], Work] | None = None  # where the bytes that a call moves are not its tensors' sizes
+    sampled: bool = False  # whether its case has a `sample`, by which large shapes are judged
 
     def shapes(self, axes: Axes) -> Shapes:
         tensors = (*self.inputs, *self.outputs)

@@ -17,6 +17,7 @@ FAMILIES = (
     "qsa_index_topk",
     "qsa_sparse_gqa_decode",
     "moe_router",
+    "neighborhood",
     "rmsnorm",
     "sparse_mla",
 )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
@@ -40,6 +41,15 @@ def wait_for_previous_kernel():  # type: ignore[no-untyped-def]
     gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
+@builtin
+def own_mma_wait(outstanding: Any, deps: Any, _semantic: Any = None) -> Any:
+    """`warpgroup_mma_wait` for warpgroups that do not run in step. After Triton 3.6, that one ends in a barrier."""
+    results = warpgroup_mma_wait(outstanding, deps, _semantic=_semantic)
+    first = results[0] if isinstance(results, tuple) else results
+    first.handle.set_attr("warpGroupLocal", _semantic.builder.get_unit_attr())
+    return results
+
+
 def blocks(slot: Slot, *block: int) -> Any:
     """A TMA descriptor over bytes or 16-bit floats, with the swizzle that wgmma wants."""
     dtype = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.uint8: gl.uint8}[slot.dtype]
@@ -60,6 +70,7 @@ __all__ = [
     "jit",
     "mbarrier",
     "mma_v2",
+    "own_mma_wait",
     "reinterpret",
     "release_next_kernel",
     "tma_load",
