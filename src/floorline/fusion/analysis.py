@@ -87,22 +87,27 @@ class _Trials:
     wrong: set[str] = field(default_factory=set)
 
 
-def _whole(row: Row, column: str, mark: str, least: int = 1) -> int:
+def whole(row: Row, column: str, mark: str, least: int = 1) -> int:
     if not (least <= (value := row.number(column, mark)) <= 2**53 and value.is_integer()):
         raise row.error(column, f"a whole number from {least} to 2^53")
     return int(value)
 
 
-def _key(sheet: Sheet, row: Row, mark: str) -> Key:
+def require_version(row: Row, mark: str) -> None:
+    if "format_version" in row.cells and whole(row, "format_version", mark) > FORMAT_VERSION:
+        raise InputError(f"{row.where}: a newer floorline wrote this file; upgrade to read it")
+
+
+def key_of(sheet: Sheet, row: Row, mark: str) -> Key:
     if not (name := row.cells.get("fusion") or row.cells.get("name")):
         raise row.error("fusion", "a chain's name")
     if "gpu_name" in sheet.headings and "gpu_name" not in row.cells:
         raise row.error("gpu_name", "a GPU's name")
-    dim, batch = (_whole(row, column, mark) if column in sheet.headings else None for column in ("dim", "batch"))
+    dim, batch = (whole(row, column, mark) if column in sheet.headings else None for column in ("dim", "batch"))
     return Key(row.cells.get("gpu_name"), name.lower() if name.lower() in published.CHAINS else name, dim, batch)
 
 
-def _variant(row: Row) -> str:
+def variant_of(row: Row) -> str:
     text = row.cells.get("variant", "").lower()
     if text not in _SPELLINGS:
         raise InputError(f"{row.error('variant', 'one of ' + ', '.join(VARIANTS))}{did_you_mean(text, VARIANTS)}")
@@ -111,7 +116,7 @@ def _variant(row: Row) -> str:
 
 def _traffic(row: Row, key: Key, mark: str) -> tuple[int, int]:
     if any(column in row.cells for column in _BYTES):
-        total, eliminable = _whole(row, _BYTES[0], mark), _whole(row, _BYTES[1], mark, least=0)
+        total, eliminable = whole(row, _BYTES[0], mark), whole(row, _BYTES[1], mark, least=0)
         if eliminable > total:
             raise row.error(_BYTES[1], "at most total_bytes")
         return total, eliminable
@@ -124,7 +129,7 @@ def _traffic(row: Row, key: Key, mark: str) -> tuple[int, int]:
     return total_bytes(traces), eliminable_bytes(traces)
 
 
-def _passed(sheet: Sheet, row: Row, mark: str) -> bool:
+def passed(sheet: Sheet, row: Row, mark: str) -> bool:
     if "correctness_ok" not in sheet.headings:
         return True
     text = row.cells.get("correctness_ok", "").lower()
@@ -141,9 +146,8 @@ def _collect(sheet: Sheet, found: dict[Key, _Trials]) -> None:
         raise InputError(f"{sheet.path}: has a header and no trials")
     mark = sheet.decimal_mark(TIME)
     for row in sheet.rows:
-        if "format_version" in row.cells and _whole(row, "format_version", mark) > FORMAT_VERSION:
-            raise InputError(f"{row.where}: a newer floorline wrote this file; upgrade to read it")
-        variant, key = _variant(row), _key(sheet, row, mark)
+        require_version(row, mark)
+        variant, key = variant_of(row), key_of(sheet, row, mark)
         if not MIN_US < (us := row.number(TIME, mark)) <= MAX_US:
             raise row.error(TIME, f"over {MIN_US} and at most {MAX_US:,.0f}")
         traffic = _traffic(row, key, mark)
@@ -151,7 +155,7 @@ def _collect(sheet: Sheet, found: dict[Key, _Trials]) -> None:
         if traffic != trials.traffic:
             raise InputError(f"{row.where}: {key} has other byte counts than at {trials.where}")
         trials.us[variant].append(us)
-        if not _passed(sheet, row, mark):
+        if not passed(sheet, row, mark):
             trials.wrong.add(variant)
 
 

@@ -1,0 +1,1 @@
+"""DecodeBench's validation study: collecting its timings and counters, and judging them."""
