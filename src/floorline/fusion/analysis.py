@@ -49,7 +49,7 @@ class Cell:
 
     @property
     def outcome(self) -> str:
-        return "wrong" if self.wrong else str(self.verdict.outcome)
+        return "wrong" if self.wrong else self.verdict.outcome or "-"
 
     @property
     def cautions(self) -> list[str]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from floorline.kernels.fused_gemv.spec import RMSNORM_GEMV, SWIGLU_GEMV
 from floorline.kernels.gemm.spec import GEMM
 from floorline.kernels.gqa_decode.spec import CONTIGUOUS
 
@@ -29,6 +30,7 @@ _GATHERING = _aten("index index_select gather take embedding")
 _SCATTERING = _aten("index_put_ index_copy_ scatter_")
 _ACCUMULATING = _aten("index_add_ scatter_add_ scatter_reduce_")
 _COUNTED_AS = {"aten::_int_mm": "mm", "aten::addmm_": "addmm", "aten::baddbmm_": "baddbmm"}  # torch lists no FLOPs
+_PRODUCTS = {f"floorline::{signature.name}": signature for signature in (GEMM, RMSNORM_GEMV, SWIGLU_GEMV)}
 _OPERANDS = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
@@ -110,8 +112,9 @@ def flops(operator: Any, a: Named, args: Any, kwargs: Any, result: Any) -> dict[
     """By operand type. Other arithmetic is taken to hide behind its memory traffic."""
     name = operator.name().partition(".")[0]
     family = getattr(torch.ops.aten, _COUNTED_AS[name]) if name in _COUNTED_AS else operator.overloadpacket
-    if name == "floorline::gemm":
-        count = GEMM.flops({"M": len(a["A"]), "N": len(a["B"]), "K": a["A"].shape[1]})
+    if signature := _PRODUCTS.get(name):
+        sizes = (zip(t.axes, a[t.name].shape, strict=False) for t in signature.inputs if t.axes)
+        count = signature.flops({axis: size for each in sizes for axis, size in each})
     elif name == "floorline::gqa_decode":
         *rows, width = a["q"].shape[1:]
         axes = {"batch_size": 1, "kv_len": _keys_seen(a), "num_qo_heads": math.prod(rows), "head_dim": width}

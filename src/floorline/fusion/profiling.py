@@ -32,6 +32,10 @@ Call = Callable[[], Any]
 Inputs = Mapping[str, Any]
 
 
+class Mismatch(InputError):
+    """A fused candidate's result is not the chain's."""
+
+
 @dataclass(frozen=True)
 class Settings:
     trials: int
@@ -91,7 +95,7 @@ class _Contest:
             call: Call = functools.partial(function, inputs)
             call = self.rig.capture(call, expectation.restore) if captured else self.rig.eager(call)
             if checked and (fault := expectation.fault(call)):
-                raise InputError(f"{checked} does not match the unfused chain: {fault}")
+                raise Mismatch(f"{checked} does not match the unfused chain: {fault}")
             steps.append(Step(call, expectation.restore))
         self.variants[name] = steps
 

@@ -4,14 +4,14 @@ from floorline.fusion.traffic import StageTrace
 
 CHAINS = ("f1", "f2", "f4")
 HEAD_SIZE = 128
-_FEATURES, _HEADS = 14336, 32  # Llama 3 8B's
+FEATURES, HEADS = 14336, 32  # Llama 3 8B's
 _FP16, _FP32 = 2, 4
 
 
 def study_traces(chain: str, dim: int, batch: int) -> list[StageTrace]:
     """`dim` is the hidden size in f1 and f2, and the number of keys in f4."""
-    hidden, wide, weight = batch * dim * _FP16, batch * _FEATURES * _FP16, _FEATURES * dim * _FP16
-    query, scores = batch * _HEADS * HEAD_SIZE * _FP16, batch * _HEADS * dim * _FP32
+    hidden, wide, weight = batch * dim * _FP16, batch * FEATURES * _FP16, FEATURES * dim * _FP16
+    query, scores = batch * HEADS * HEAD_SIZE * _FP16, batch * HEADS * dim * _FP32
     return {
         "f1": [StageTrace("rmsnorm", [hidden, dim * _FP16], hidden), StageTrace("gemv", [hidden, weight], wide, True)],
         "f2": [

@@ -52,17 +52,21 @@ class Report:
 
     def to_csv(self, path: str | os.PathLike[str], *, full: bool = False) -> None:
         """DecodeBench's four columns. `full` adds those that `floorline fusion analyze` needs."""
-        variants = {
-            "stream": self.stream_us,
-            "graph": self.graph_us if self.graph_ok else None,
-            "fused": self.fused_us,
-            "fused-eager": self.fused_eager_us,
-        }
-        more: dict[str, Cell] = {}
-        if full:
-            more = {"total_bytes": total_bytes(self.traces), "eliminable_bytes": eliminable_bytes(self.traces)}
-            more |= {"gpu_name": self.device or "unknown", "format_version": FORMAT_VERSION}
-        rows: list[list[Cell]] = [["name", "variant", "trial", TIME, *more]]
-        for variant, times in variants.items():
-            rows += [[self.name, variant, trial, float(us), *more.values()] for trial, us in enumerate(times or ())]
-        Path(path).write_text(to_csv(rows), encoding="utf-8", newline="\n")
+        Path(path).write_text(as_csv(self, full=full), encoding="utf-8", newline="\n")
+
+
+def as_csv(report: Report, *, full: bool) -> str:
+    variants = {
+        "stream": report.stream_us,
+        "graph": report.graph_us if report.graph_ok else None,
+        "fused": report.fused_us,
+        "fused-eager": report.fused_eager_us,
+    }
+    more: dict[str, Cell] = {}
+    if full:
+        more = {"total_bytes": total_bytes(report.traces), "eliminable_bytes": eliminable_bytes(report.traces)}
+        more |= {"gpu_name": report.device or "unknown", "format_version": FORMAT_VERSION}
+    rows: list[list[Cell]] = [["name", "variant", "trial", TIME, *more]]
+    for variant, times in variants.items():
+        rows += [[report.name, variant, trial, float(us), *more.values()] for trial, us in enumerate(times or ())]
+    return to_csv(rows)

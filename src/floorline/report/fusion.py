@@ -1,6 +1,6 @@
 """Fusion verdicts and predictions, as tables and as CSV."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress, groupby
 
 from rich.console import Console
@@ -33,9 +33,9 @@ def print_cells(console: Console, cells: Sequence[Cell]) -> None:
             v = cell.verdict
             times = (v.t_stream, v.t_graph, v.t_fused, v.delta_launch, v.b_bytes_est, v.residual_us)
             interval = " to ".join(f"{us:.2f}" for us in v.residual_ci or ()) or "-"
-            outcome = Text(cell.outcome + " *" * bool(cell.cautions), _OUTCOME_STYLES[cell.outcome])
+            outcome = Text(cell.outcome + " *" * bool(cell.cautions), _OUTCOME_STYLES.get(cell.outcome, ""))
             name = shortened(cell.key.shape, MAX_NAME)
-            figures = compress([*(f"{us:.2f}" for us in times), interval], shown)
+            figures = compress([*("-" if us is None else f"{us:.2f}" for us in times), interval], shown)
             add_row(made, name, v.bound.partition("-")[0], outcome, *figures)
         console.print(Text(shortened(gpu or "Unnamed GPU", 2 * MAX_NAME), "bold"), made)
         for cell in here:
@@ -59,6 +59,46 @@ def cells_csv(cells: Sequence[Cell]) -> str:
                 row[name] = "; ".join(value) if isinstance(value, list) else value
         rows.append(row | {"format_version": CSV_VERSION})
     return inert.to_csv([[*rows[0]], *([*row.values()] for row in rows)])
+
+
+def sweep_csv(cells: Sequence[Cell]) -> str:
+    """DecodeBench's columns, and then the fused candidate's."""
+    rows = []
+    for cell in cells:
+        v, (low, high) = cell.verdict, cell.verdict.delta_launch_ci or (None, None)
+        row: dict[str, inert.Cell] = {
+            "demo": cell.key.fusion,
+            "dim": cell.key.dim,
+            "batch": cell.key.batch,
+            "trials": v.trials,
+            "t_stream_us": v.t_stream,
+            "t_graph_us": v.t_graph,
+            "delta_launch_us": v.delta_launch,
+            "b_bytes_est_us": v.b_bytes_est,
+            "bound": v.bound,
+            "total_bytes": v.total_bytes,
+            "eliminable_bytes": v.eliminable_bytes,
+            "ci_lo": low,
+            "ci_hi": high,
+            "t_fused_us": v.t_fused,
+            "residual_us": v.residual_us,
+            "outcome": v.outcome,
+            "format_version": CSV_VERSION,
+        }
+        rows.append({name: round(value, 2) if isinstance(value, float) else value for name, value in row.items()})
+    return inert.to_csv([[*rows[0]], *([*row.values()] for row in rows)])
+
+
+def costs_csv(predictions: Mapping[str, Prediction]) -> str:
+    """DecodeBench's cost model."""
+    rows: list[list[inert.Cell]] = [
+        ["fusion", "total_bytes", "eliminable_bytes", "ratio", "predicted", "format_version"]
+    ]
+    for name, p in predictions.items():
+        rows.append(
+            [name, p.total_bytes, p.eliminable_bytes, p.eliminable_bytes / p.total_bytes, p.verdict, CSV_VERSION]
+        )
+    return inert.to_csv(rows)
 
 
 def print_prediction(console: Console, name: str, found: Prediction) -> None:

@@ -169,7 +169,9 @@ def trials_csv(gpu: str, series: Mapping[Case, Series], calls: int) -> str:
     for case, each in series.items():
         last: list[Cell] = [int(each.correct), case.condition, each.floor_us and round(each.floor_us, 3)]
         for trial, us in enumerate(each.us):
-            rows.append([gpu, case.fusion, case.variant, case.dim, 1, trial, calls, round(us, 3), *last, FORMAT_VERSION])
+            rows.append(
+                [gpu, case.fusion, case.variant, case.dim, 1, trial, calls, round(us, 3), *last, FORMAT_VERSION]
+            )
     return to_csv(rows)
 
 

@@ -1,0 +1,99 @@
+"""Running the study on a GPU, in three processes: the timings, their repeat, and one under Nsight Compute."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from floorline.errors import InputError
+from floorline.fusion.study import nsight, record
+from floorline.fusion.study.gates import COUNTED
+from floorline.fusion.study.record import COLD, Case, Counted, Series
+
+TIMEOUT_S = 900  # of a process
+WORKER = (sys.executable, "-m", "floorline.fusion.study.worker")
+# Clocks and caches are left as they are for timing. These three metrics take one pass, so no kernel is replayed.
+_NSIGHT = ("--clock-control", "none", "--cache-control", "none", "--profile-from-start", "off", "--csv")
+
+
+class Failed(RuntimeError):
+    """The message is the cause."""
+
+
+def _run(part: str, scratch: Path, under: Sequence[str] = ()) -> Any:
+    command, log = [*under, *WORKER, part, str(scratch)], scratch / f"{part}.log"
+    with log.open("wb") as output:
+        try:
+            process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        except OSError as error:
+            raise Failed(f"{command[0]} cannot be started: {error.strerror}") from None
+        try:
+            process.wait(TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            raise Failed(f"the {part} process took over {TIMEOUT_S} s") from None
+        finally:
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # Nsight's child too
+                process.wait()
+    if process.returncode or not (scratch / f"{part}.json").exists():
+        said = log.read_text(errors="replace").strip()[-2000:]
+        raise Failed(f"the {part} process ended with status {process.returncode}:\n{said}")
+    return json.loads((scratch / f"{part}.json").read_text(encoding="utf-8"))
+
+
+def _series(found: Any) -> dict[Case, Series]:
+    return {Case(*case): Series(**fields) for case, fields in found["series"]}
+
+
+def _counted(scratch: Path) -> dict[Case, Counted]:
+    if not (program := shutil.which("ncu")):
+        raise Failed("Nsight Compute (ncu) is not on the PATH")
+    log = scratch / "nsight.csv"
+    try:
+        found = _run(
+            "counters", scratch, (program, *_NSIGHT, "--metrics", ",".join(nsight.METRICS), "--log-file", str(log))
+        )
+    except Failed as failure:
+        raise Failed((log.exists() and nsight.complaint(log.read_text(errors="replace"))) or str(failure)) from None
+    parts = itertools.groupby(nsight.read(log), lambda launch: found["marker"] in launch.kernel)
+    runs = [[*launches] for is_marker, launches in parts if not is_marker]
+    if len(runs) != len(found["cases"]):
+        raise Failed(f"Nsight Compute saw {len(runs)} of {len(found['cases'])} variants")
+    return {
+        Case(*case): Counted(*nsight.per_round(launches, "/".join(map(str, case))), partial_bytes=partial)
+        for (case, partial), launches in zip(found["cases"], runs, strict=True)
+    }
+
+
+def counters(scratch: Path, cases: Iterable[Case]) -> dict[Case, Counted]:
+    """Where they cannot be read, each of `cases` says why."""
+    try:
+        return _counted(scratch)
+    except (Failed, InputError) as error:
+        cause = " ".join(str(error).replace(f"{scratch / 'nsight.csv'}: ", "").splitlines()[-2:])[:400]
+        return {case: Counted(unreadable=cause) for case in cases if case.variant in COUNTED}
+
+
+def collect(say: Callable[[str], None]) -> Iterator[tuple[str, str]]:
+    """The name and text of each file, as soon as it is known."""
+    with tempfile.TemporaryDirectory() as folder:
+        say("timing the chains and the controls")
+        found = _run("timing", Path(folder))
+        series, gpu, calls = _series(found), found["gpu"], found["calls"]
+        cold = {case: series.pop(case) for case in [*series] if case.condition == COLD}
+        yield record.TIMING, record.trials_csv(gpu, cold, calls)
+        yield record.SETTING, record.setting_csv(found["setting"])
+        yield record.CONTROLS, record.trials_csv(gpu, series, calls)
+        say("repeating in a fresh process")
+        yield record.CONTROLS, record.trials_csv(gpu, series | _series(_run("repeat", Path(folder))), calls)
+        say("reading DRAM counters")
+        yield record.COUNTERS, record.counters_csv(counters(Path(folder), cold))

@@ -1,0 +1,112 @@
+"""Every variant of the study and of its controls: checked, captured, and then timed in turns."""
+
+import dataclasses
+import functools
+import itertools
+import random
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from floorline.fusion.published import CHAINS
+from floorline.fusion.rig import Rig
+from floorline.fusion.study import chains, stages
+from floorline.fusion.study.record import COLD, FUSED, GRAPH, STREAM, Case, Series
+from floorline.hardware.floor import Work, floor
+from floorline.kernels.case import Prepared, compiled_peers
+from floorline.kernels.family import Tolerance
+from floorline.kernels.runtime.scope import observe
+from floorline.measure.compare import compare
+from floorline.measure.timers import Step
+
+TRIALS, CALLS = 30, 3  # a trial is the mean of this many calls
+SPLITS = (1, 2, 4, 8, 16, 32)
+# A few fp16 roundings of 3e-4 each. The layer has a dozen, and so has its reference.
+TOLERANCE = Tolerance(element=2e-2, row=5e-3)
+
+Call = Callable[[], Tensor]
+
+
+class Contest:
+    def __init__(self, rig: Rig, sizes: chains.Sizes, device: torch.device) -> None:
+        self._rig, self._sizes, self._inputs = rig, sizes, chains.Inputs(sizes, device)
+        self._calls: dict[Case, Call] = {}
+        self.series: dict[Case, Series] = {}
+        self.grid = {(name, dim): self._inputs.chain(name, dim) for name in CHAINS for dim in sizes.dims}
+
+    def _enter(self, case: Case, call: Call, expected: Tensor, floor_us: float | None = None) -> None:
+        ready = self._rig.eager(call) if case.variant == STREAM else self._rig.capture(call, lambda: None)
+        self._calls[case] = ready
+        self.series[case] = Series([], not compare(ready(), expected, TOLERANCE).fault, floor_us)
+
+    def _enter_chain(self, condition: str, name: str, dim: int, inputs: chains.Tensors) -> Tensor:
+        """Returns the right result."""
+        expected = chains.PLAIN[name](**{key: tensor.float() for key, tensor in inputs.items()})
+        work = Work(sum(tensor.nbytes for tensor in inputs.values()), 2 * expected.numel(), 0)
+        floor_us = floor(work, self._rig.ceilings).us if condition == COLD else None
+        for variant in (STREAM, GRAPH, FUSED) if condition == COLD else (GRAPH, FUSED):
+            call = functools.partial((chains.FUSED if variant == FUSED else chains.UNFUSED)[name], **inputs)
+            self._enter(Case(condition, name, dim, variant), call, expected, floor_us)
+        return expected
+
+    def enter_repeat(self) -> None:
+        for (name, dim), inputs in self.grid.items():
+            self._enter_chain("repeat", name, dim, inputs)
+
+    def enter_all(self, *, compiled: bool = True) -> None:
+        for (name, dim), inputs in self.grid.items():
+            expected = self._enter_chain(COLD, name, dim, inputs)
+            self._enter_chain("warm", name, dim, inputs)
+            self._enter(Case("peers", name, dim, "PyTorch"), functools.partial(chains.PLAIN[name], **inputs), expected)
+            if name == "f1":
+                self._enter_gemvs(dim, inputs["x"], inputs["W"])
+            if name == "f4":
+                for condition, variant, call in self._attentions(inputs, compiled and dim == self._sizes.dims[-1]):
+                    self._enter(Case(condition, name, dim, variant), call, expected)
+        self._enter_layer()
+
+    def _enter_gemvs(self, dim: int, x: Tensor, weights: Tensor) -> None:
+        for variant, gemv in (("ours", stages.gemv), ("cuBLAS", torch.nn.functional.linear)):
+            self._enter(
+                Case("G2", "gemv", dim, variant), functools.partial(gemv, x, weights), x.float() @ weights.float().T
+            )
+
+    def _attentions(self, inputs: chains.Tensors, compiled: bool) -> Iterator[tuple[str, str, Call]]:
+        """`bench` times the other two chains against torch.compile."""
+        yield "peers", "SDPA", functools.partial(chains.sdpa, **inputs)
+        for peer in compiled_peers(chains.PLAIN["f4"]) if compiled else ():
+            yield "peers", peer.name, peer.prepare(inputs).call
+        fused = functools.partial(chains.FUSED["f4"], **inputs)
+        if default := observe(fused)[0].plan:
+            for count in SPLITS:
+                plan = dataclasses.replace(default, programs=count * self._sizes.heads)
+                yield "splits", str(count), Prepared(fused).pinned(plan=plan).call
+
+    def _enter_layer(self) -> None:
+        (inputs, rest), dim = self._inputs.layer(), self._sizes.dims[-1]
+        expected = chains.layer(chains.PLAIN, inputs, rest)  # first, since it writes to the cache
+        for name in CHAINS:
+            self._enter_chain("layer", name, dim, inputs[name])
+        variants = {GRAPH: (), **{name: (name,) for name in CHAINS}, FUSED: CHAINS}
+        for variant, fused in variants.items():
+            run = {name: (chains.FUSED if name in fused else chains.UNFUSED)[name] for name in CHAINS}
+            self._enter(
+                Case("layer", "layer", dim, variant), functools.partial(chains.layer, run, inputs, rest), expected
+            )
+
+    def _trial(self, order: Iterable[Case], *, warm: bool) -> None:
+        cases = [case for case in order if (case.condition == "warm") == warm]
+        steps = [Step(self._calls[case], timed=turn >= 0) for case in cases for turn in range(-warm, CALLS)]
+        samples = iter(self._rig.timer.run(steps, flush=not warm) if steps else ())
+        for case in cases:
+            self.series[case].us.append(statistics.fmean(each.us for each in itertools.islice(samples, CALLS)))
+
+    def measure(self, trials: int = TRIALS) -> None:
+        """In each trial the variants take their turns in a new order. A warm one starts with an untimed call."""
+        rng = random.Random(0)
+        for _ in range(trials):
+            order = rng.sample([*self._calls], len(self._calls))
+            self._trial(order, warm=False)
+            self._trial(order, warm=True)

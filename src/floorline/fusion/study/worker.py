@@ -1,0 +1,71 @@
+"""One process of a collection: `python -m floorline.fusion.study.worker timing|repeat|counters FOLDER`.
+
+Each writes `<its name>.json` into the folder, for the process that started it.
+"""
+
+import dataclasses
+import datetime
+import functools
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from floorline import __version__
+from floorline.fusion.published import CHAINS
+from floorline.fusion.rig import Rig
+from floorline.fusion.study import chains
+from floorline.fusion.study.contest import CALLS, Contest
+from floorline.fusion.study.record import COLD, FUSED, STREAM
+from floorline.kernels.runtime.scope import observe
+from floorline.measure import probes, timers
+
+ROUNDS = 4  # under Nsight; the first is dropped
+
+
+def _time(device: torch.device, *, repeat: bool) -> dict[str, Any]:
+    contest = Contest(rig := Rig(device), chains.Sizes(), device)
+    if repeat:
+        contest.enter_repeat()
+    else:
+        contest.enter_all()
+    contest.measure()
+    setting = (
+        f"Measured on {datetime.date.today()} with floorline {__version__}, torch {torch.__version__} and triton "
+        f"{triton.__version__}, by {rig.timer.method}. Floors take {rig.ceilings.latency_us:.2f} us and "
+        f"{rig.ceilings.bandwidth / 1e9:,.0f} GB/s, as measured there."
+    )
+    series = [(case, dataclasses.asdict(each)) for case, each in contest.series.items()]
+    return {"gpu": rig.name, "setting": setting, "calls": CALLS, "series": series}
+
+
+def _count(device: torch.device) -> dict[str, Any]:
+    """Nsight sees the rounds of each case, and a marker after them. L2 is flushed before each, as it is for timing."""
+    sizes, cases = chains.Sizes(), []
+    inputs = chains.Inputs(sizes, device)
+    words = probes.random_words(timers.FLUSH_FACTOR * torch.cuda.get_device_properties(device).L2_cache_size)
+    for name, dim in ((name, dim) for name in CHAINS for dim in sizes.dims):
+        tensors = inputs.chain(name, dim)
+        for variant, functions in ((STREAM, chains.UNFUSED), (FUSED, chains.FUSED)):
+            call = functools.partial(functions[name], **tensors)
+            cases.append(((COLD, name, dim, variant), 2 * sum(each.workspace_bytes for each in observe(call))))
+            for function in (*[call] * ROUNDS, probes.stop):
+                probes.start(words, flush=True)
+                torch.cuda.synchronize()
+                with torch.cuda.profiler.profile():
+                    function()
+                    torch.cuda.synchronize()
+    return {"marker": probes.STOP, "cases": cases}
+
+
+def main(part: str, folder: str) -> None:
+    device = torch.device("cuda", torch.cuda.current_device())
+    found = _count(device) if part == "counters" else _time(device, repeat=part == "repeat")
+    (Path(folder) / f"{part}.json").write_text(json.dumps(found), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

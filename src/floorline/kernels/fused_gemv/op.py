@@ -1,0 +1,106 @@
+"""The public calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from floorline.kernels.fused_gemv import plan, reference
+from floorline.kernels.fused_gemv.spec import EPS
+from floorline.kernels.runtime.dispatch import Op
+from floorline.kernels.runtime.slot import FLOATS, Slot, require_number
+
+MAX_SIZE = 2**31 - 2**13  # of K, and of M * N; steps and programs are counted in 32 bits
+
+
+def rmsnorm_gemv(x: Tensor, g: Tensor, W: Tensor, eps: float = EPS, *, out: Tensor | None = None) -> Tensor:
+    """`rmsnorm(x, g, eps) @ W.T` as one kernel, summed in fp32.
+
+    Args:
+        x: [M, K], bf16 or fp16. The result is [M, N], of the same dtype.
+        g: [K], bf16, fp16 or fp32.
+        W: [N, K], of x's dtype, as `torch.nn.Linear` stores its weight.
+        eps: not negative.
+        out: where to write the result. It must not overlap an input.
+
+    For several tokens the normalised values are rounded to x's dtype, as `rmsnorm` rounds them; `x * g` itself need
+    not fit. Rows must be contiguous and may have any stride. M and N may be 0. The kernels are made for decoding: each
+    tile of weights normalises the tokens anew, so for a prompt call `rmsnorm` and `gemm`.
+    """
+    return _RMSNORM([x, g, W, out, None], (eps,))[3]
+
+
+def swiglu_gemv(xh: Tensor, Wg: Tensor, Wu: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`silu(xh @ Wg.T) * (xh @ Wu.T)` as one kernel, in fp32 with one rounding.
+
+    Args:
+        xh: [M, K], bf16 or fp16. The result is [M, N], of the same dtype.
+        Wg, Wu: [N, K], of xh's dtype. They may be the halves of one packed weight, or its even and odd rows.
+        out: where to write the result. It must not overlap an input.
+
+    Rows must be contiguous and may have any stride. M and N may be 0. The kernels are made for decoding; for a prompt,
+    `gemm` is faster.
+    """
+    return _SWIGLU([xh, Wg, Wu, out, None], ())[3]
+
+
+def _check_product(x: Slot, weights: Slot) -> None:
+    x.require(["M", "K"], [torch.bfloat16, torch.float16])
+    weights.require(["N", x.shape[1]], [x.dtype])
+    if not 0 < x.shape[1] <= MAX_SIZE:
+        raise ValueError(f"{x.name}: K must be from 1 to {MAX_SIZE}, got {x.shape[1]}")
+    if x.shape[0] * weights.shape[0] > MAX_SIZE:
+        raise ValueError(f"{x.name}: the result may have {MAX_SIZE} elements, not {x.shape[0]} x {weights.shape[0]}")
+
+
+def _check_rmsnorm(t: Any) -> None:
+    _check_product(t.x, t.W)
+    t.g.require(t.x.shape[1:], FLOATS)
+    if require_number("eps", t.eps) < 0:
+        raise ValueError(f"eps: must not be negative, got {t.eps}")
+
+
+def _check_swiglu(t: Any) -> None:
+    _check_product(t.xh, t.Wg)
+    t.Wu.require(t.Wg.shape, [t.xh.dtype])
+
+
+def _problem(x: Slot, weights: Slot, other: Slot, *, gated: bool) -> plan.Problem:
+    aligned = x.shape[1] % 16 == 0 and not any(
+        slot.misalignment or any(stride % 16 for stride in slot.strides[:-1]) for slot in (x, weights, other)
+    )
+    return plan.Problem(x.shape[0], weights.shape[0], x.shape[1], gated, aligned)
+
+
+def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
+    from floorline.kernels.fused_gemv import portable
+
+    return portable.launches(problem, chosen, t) if problem.n else []
+
+
+_RMSNORM = Op(
+    name="rmsnorm_gemv",
+    inputs=dict.fromkeys(("x", "g", "W"), "Tensor"),
+    outputs=("output",),
+    options={"eps": "float"},
+    in_place=lambda t: {},
+    check=_check_rmsnorm,
+    results=lambda t: [((t.x.shape[0], t.W.shape[0]), t.x.dtype)],
+    problem=lambda t: _problem(t.x, t.W, t.g, gated=False),
+    planner=plan,
+    launches=_launches,
+    reference=lambda t: t.output.copy_(reference.rmsnorm_gemv(x=t.x, g=t.g, W=t.W, eps=t.eps)),
+)
+_SWIGLU = Op(
+    name="swiglu_gemv",
+    inputs=dict.fromkeys(("xh", "Wg", "Wu"), "Tensor"),
+    outputs=("output",),
+    options={},
+    in_place=lambda t: {},
+    check=_check_swiglu,
+    results=lambda t: [((t.xh.shape[0], t.Wg.shape[0]), t.xh.dtype)],
+    problem=lambda t: _problem(t.xh, t.Wg, t.Wu, gated=True),
+    planner=plan,
+    launches=_launches,
+    reference=lambda t: t.output.copy_(reference.swiglu_gemv(xh=t.xh, Wg=t.Wg, Wu=t.Wu)),
+)

@@ -1,0 +1,69 @@
+"""Both ops read each weight once and little else, so a plan's job is to keep enough loads in flight on every SM."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from floorline.hardware.device import Device
+from floorline.kernels.planning import next_power_of_2
+
+MAX_TOKENS = 32  # of a tile; more tokens read the weights again, mostly from L2
+
+
+@dataclass(frozen=True)
+class Problem:
+    length: int  # tokens
+    n: int
+    k: int
+    gated: bool  # SwiGLU of two products, or else RMSNorm and one
+    aligned: bool  # K, and the inputs' addresses and strides, are divisible by 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    tokens: int  # of a program; one takes no tensor cores
+    features: int
+    depth: int  # of K in a step
+    warps: int
+    stages: int = 1
+    mode: str = "x"
+    implementation: ClassVar[str] = "triton"
+
+
+def _streaming(problem: Problem) -> Plan:
+    """32 weights a thread. A program takes whole rows in one step where they fit, and else in steps that waste few."""
+    if not problem.aligned:  # each element is then a load, with an address of its own
+        return Plan(1, 2, 512, 4)
+    depth = problem.k if problem.k in (2048, 4096) else 1024
+    return Plan(1, 4096 // depth, depth, 4)
+
+
+def _tile(problem: Problem, device: Device) -> Plan:
+    tokens = min(MAX_TOKENS, max(8, next_power_of_2(problem.length)))
+    if not problem.aligned:
+        return Plan(tokens, 32, 64, 4, 2)
+    # The gain's load is pipelined only if each thread gets four bytes of it, which takes a depth of 256.
+    depth = 128 if problem.gated else 256
+    stage_bytes = 2 * depth * (tokens + 64 * (1 + problem.gated) + 2)
+    return Plan(tokens, 64, depth, 4, min(3, 1 + device.shared_bytes // stage_bytes))
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    if not device.is_gpu:
+        features, depth = (min(max(16, next_power_of_2(n)), 512) for n in (problem.n, problem.k))
+        return Plan(1 if problem.length == 1 else 64, features, depth, 1)
+    return _streaming(problem) if problem.length == 1 else _tile(problem, device)
+
+
+def candidates(problem: Problem, device: Device) -> list[Plan]:
+    first = default(problem, device)
+    if first.tokens == 1:
+        return [first, *(replace(first, features=n * first.features, warps=8) for n in (2, 4))]
+    return [first, replace(first, stages=first.stages + 1), replace(first, features=first.features // 2, warps=2)]
+
+
+def workspace_bytes(problem: Problem, plan: Plan) -> int:
+    return 0
+
+
+def longest_with_workspace(problem: Problem, device: Device) -> int:
+    return 0

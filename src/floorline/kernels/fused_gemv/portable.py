@@ -1,0 +1,109 @@
+"""Two kernels, each for both ops: `g` is None for SwiGLU, and `up_weights` for RMSNorm."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from floorline.kernels.fused_gemv.plan import Plan, Problem
+from floorline.kernels.planning import ceil_div
+from floorline.kernels.runtime.launch import Launch
+
+
+@triton.jit
+def _within(index, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    return (index < SIZE) | (SIZE % BLOCK == 0)
+
+
+@triton.jit
+def _swiglu(gate, up):
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit(do_not_specialize=["M"])
+def gemv_stream_kernel(
+    x, g, weights, up_weights, output, eps, M, x_stride, stride, up_stride, output_stride,
+    N: tl.constexpr, K: tl.constexpr, FEATURES: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    token = (tl.program_id(0) % M).to(tl.int64)
+    feature = (tl.program_id(0) // M).to(tl.int64) * FEATURES + tl.arange(0, FEATURES)[:, None]
+    wanted = _within(feature, N, FEATURES)
+    total, up = tl.zeros((FEATURES, DEPTH), tl.float32), tl.zeros((FEATURES, DEPTH), tl.float32)
+    squares = tl.zeros((1, DEPTH), tl.float32)
+    for start in range(0, K, DEPTH):
+        k = start + tl.arange(0, DEPTH)[None, :]
+        inside = _within(k, K, DEPTH)
+        w = tl.load(weights + feature * stride + k, wanted & inside, 0.0, eviction_policy="evict_first")
+        if g is None:
+            up_w = tl.load(up_weights + feature * up_stride + k, wanted & inside, 0.0, eviction_policy="evict_first")
+        value = tl.load(x + token * x_stride + k, inside, 0.0).to(tl.float32)
+        if g is None:
+            up += up_w.to(tl.float32) * value
+        else:
+            squares += value * value
+            value *= tl.load(g + k, inside, 0.0).to(tl.float32)
+        total += w.to(tl.float32) * value
+    result = tl.sum(total, 1, keep_dims=True)
+    if g is None:
+        result = _swiglu(result, tl.sum(up, 1, keep_dims=True))
+    else:
+        result *= tl.rsqrt(tl.sum(squares) * (1.0 / K) + eps)
+    tl.store(output + token * output_stride + feature, result, wanted)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gemv_tile_kernel(
+    x, g, weights, up_weights, output, eps, M, x_stride, stride, up_stride, output_stride,
+    N: tl.constexpr, K: tl.constexpr, TOKENS: tl.constexpr, FEATURES: tl.constexpr, DEPTH: tl.constexpr,
+    MODE: tl.constexpr,
+):  # fmt: skip
+    token_tiles = tl.cdiv(M, TOKENS)
+    token = (tl.program_id(0) % token_tiles).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    feature = (tl.program_id(0) // token_tiles).to(tl.int64) * FEATURES + tl.arange(0, FEATURES)[:, None]
+    present, wanted = token < M, _within(feature, N, FEATURES)
+    total, up = tl.zeros((FEATURES, TOKENS), tl.float32), tl.zeros((FEATURES, TOKENS), tl.float32)
+    squares = tl.zeros((TOKENS, DEPTH), tl.float32)
+    if MODE == "early":
+        factor = tl.zeros((TOKENS, 1), tl.float32)
+        for start in range(0, K, 2048):
+            kk = start + tl.arange(0, 2048)[None, :]
+            v = tl.load(x + token * x_stride + kk, present & _within(kk, K, 2048), 0.0).to(tl.float32)
+            factor += tl.sum(v * v, 1, keep_dims=True)
+        factor = tl.rsqrt(factor * (1.0 / K) + eps)
+    for start in range(0, K, DEPTH):
+        k = start + tl.arange(0, DEPTH)[None, :]
+        inside = _within(k, K, DEPTH)
+        w = tl.load(weights + feature * stride + k, wanted & inside, 0.0)
+        value = tl.load(x + token * x_stride + k, present & inside, 0.0)
+        if g is None:
+            up = tl.dot(tl.load(up_weights + feature * up_stride + k, wanted & inside, 0.0), value.T, up)
+        else:
+            gain, wide = tl.load(g + k, inside, 0.0).to(tl.float32), value.to(tl.float32)
+            squares += wide * wide
+            if MODE == "x":
+                w, value = w.to(tl.float32), wide * gain
+            elif MODE == "w":
+                w, value = w.to(tl.float32) * gain, wide
+            elif MODE == "early":
+                value = (wide * factor * gain).to(w.dtype)
+            else:
+                value = (wide * gain).to(w.dtype)
+        total = tl.dot(w, value.T, total)
+    if g is None:
+        total = _swiglu(total, up)
+    elif MODE != "early":
+        total *= tl.rsqrt(tl.sum(squares, 1) * (1.0 / K) + eps)[None, :]
+    tl.store(output + token * output_stride + feature.T, total.T, present & wanted.T)
+
+
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
+    x, g, weights, up, eps = (t.xh, None, t.Wg, t.Wu, 0) if problem.gated else (t.x, t.g, t.W, None, t.eps)
+    strides = (slot.strides[0] if slot else None for slot in (x, weights, up, t.output))
+    shared = (x, g, weights, up, t.output, float(eps), problem.length, *strides, problem.n, problem.k)
+    grid = (ceil_div(problem.length, plan.tokens) * ceil_div(problem.n, plan.features), 1, 1)
+    if plan.tokens == 1:
+        # Left to aim for 32 registers, ptxas issues the loads one after another, which costs up to 4%.
+        options = {"num_warps": plan.warps, "maxnreg": 128}
+        return [Launch(gemv_stream_kernel, grid, (*shared, plan.features, plan.depth), options)]
+    tile = (plan.tokens, plan.features, plan.depth, plan.mode)
+    return [Launch(gemv_tile_kernel, grid, (*shared, *tile), {"num_warps": plan.warps, "num_stages": plan.stages})]

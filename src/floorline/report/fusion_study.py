@@ -1,0 +1,75 @@
+"""The fusion study's outcome: for a terminal, as JSON and as Markdown."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from floorline.fusion.study import controls
+from floorline.fusion.study.gates import FAIL, PASS, Check, Gates
+from floorline.report.markdown import escape
+from floorline.report.tables import add_row, table
+from floorline.report.text import printable
+
+_STYLES = {PASS: "green", FAIL: "bold red"}
+_TIMES = ("chain", "stream", "graph", "fused", "launch", "B", "S", "graph / fused")
+_CHECKS = ("check", "of", "outcome", "found")
+
+
+def _times(gates: Gates) -> list[list[str]]:
+    rows = []
+    for (fusion, dim), v in gates.verdicts.items():
+        ratio = v.t_graph / (v.t_fused or v.t_graph)
+        figures = (v.t_stream, v.t_graph, v.t_fused, v.delta_launch, v.b_bytes_est, v.residual_us, ratio)
+        rows.append([f"{fusion}/{dim}", *(f"{figure:.2f}" for figure in figures)])
+    return rows
+
+
+def _parts(gates: Gates) -> Iterator[tuple[str, list[Check]]]:
+    """Titles and checks. Data that passed G0 and G1 are only counted."""
+    counts = ", ".join(f"{count} {status}" for status, count in gates.as_json()["counts"].items() if count)
+    shown = [check for check in gates.checks if check.status != PASS or check.section not in ("G0", "G1")]
+    yield f"DecodeBench's gates: {gates.overall} ({counts}). Passes of G0 and G1 are not listed.", shown
+    if gates.unrecorded:
+        yield "Not counted, for lack of counters. The hypotheses are judged by times alone.", gates.unrecorded
+    yield "floorline's checks and controls, which do not change that outcome.", controls.checks(gates)
+
+
+def _heading(gates: Gates) -> str:
+    return f"{gates.study.gpu or 'Unnamed GPU'}. {gates.study.setting}".strip() + " Times are medians in us."
+
+
+def print_study(console: Console, gates: Gates) -> None:
+    made = table(*_TIMES)
+    for row in _times(gates):
+        add_row(made, *row)
+    console.print(Text(printable(_heading(gates)), "bold"), made)
+    for title, checks in _parts(gates):
+        made = table(*_CHECKS, left=len(_CHECKS))
+        for check in checks:
+            add_row(
+                made, check.section, check.label, Text(check.status, _STYLES.get(check.status, "yellow")), check.detail
+            )
+        console.print("", Text(title, "bold"), made, sep="\n")
+
+
+def _table(headings: tuple[str, ...], rule: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
+
+
+def markdown(gates: Gates) -> str:
+    parts = [escape(_heading(gates)), _table(_TIMES, ["---", *["---:"] * len(_TIMES[1:])], _times(gates))]
+    for title, checks in _parts(gates):
+        rows = [
+            [escape(c.section), escape(c.label), f"**{FAIL}**" if c.status == FAIL else c.status, escape(c.detail)]
+            for c in checks
+        ]
+        parts += [title, _table(_CHECKS, ["---"] * len(_CHECKS), rows)]
+    return "\n\n".join(parts)
+
+
+def as_json(gates: Gates) -> dict[str, Any]:
+    lists = {"checks": gates.checks, "unrecorded": gates.unrecorded, "controls": controls.checks(gates)}
+    return {"gpu": gates.study.gpu, "gates": gates.as_json()} | {k: [*map(asdict, v)] for k, v in lists.items()}
