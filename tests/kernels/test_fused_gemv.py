@@ -64,6 +64,7 @@ def test_the_gpu_s_plans_at_ragged_shapes(definition, shape):
 @BOTH
 @TOKENS
 @pytest.mark.parametrize(("x_scale", "g_scale"), [(1e4, 100), (1e-4, 1e-3)], ids=["overflows", "underflows"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, for padding rows with no eps
 def test_x_times_g_need_not_fit_in_fp16(running, tokens, x_scale, g_scale):
     inputs = inputs_of(NORM, M=tokens, **SMALL)
     inputs |= {"x": inputs["x"] * x_scale, "g": inputs["g"] * g_scale}
@@ -75,6 +76,7 @@ def test_x_times_g_need_not_fit_in_fp16(running, tokens, x_scale, g_scale):
 
 @BOTH
 @TOKENS
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 def test_a_gate_past_fp16_s_range_is_not_rounded(running, tokens):
     xh, ones = (torch.ones(rows, SMALL["K"], dtype=torch.float16, device=DEVICE) for rows in (tokens, SMALL["N"]))
     gate, up = ones * 512, ones * 2**-12

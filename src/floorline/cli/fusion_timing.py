@@ -57,7 +57,7 @@ def _profile(built: Any, options: _Options, name: str = "function") -> "Report":
     from floorline.fusion.profiling import Mismatch
 
     def run(chain: fusion.Sequence, inputs: Any, own: Any, replicas: Any = None) -> "Report":
-        fused = {Candidate.own: own, Candidate.compile: "compile", Candidate.none: None}[options.fused]
+        fused: Any = {Candidate.own: own, Candidate.compile: "compile", Candidate.none: None}[options.fused]
         try:
             return chain.profile(
                 inputs, options.trials, byte_threshold=options.byte_threshold, input_replicas=replicas, fused=fused

@@ -8,6 +8,7 @@ import datetime
 import functools
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,8 @@ def _count(device: torch.device) -> dict[str, Any]:
         for variant, functions in ((STREAM, chains.UNFUSED), (FUSED, chains.FUSED)):
             call = functools.partial(functions[name], **tensors)
             cases.append(((COLD, name, dim, variant), 2 * sum(each.workspace_bytes for each in observe(call))))
-            for function in (*[call] * ROUNDS, probes.stop):
+            turns: list[Callable[[], object]] = [*[call] * ROUNDS, probes.stop]
+            for function in turns:
                 probes.start(words, flush=True)
                 torch.cuda.synchronize()
                 with torch.cuda.profiler.profile():

@@ -41,15 +41,15 @@ def _tile(problem: Problem, device: Device) -> Plan:
     tokens = min(MAX_TOKENS, max(8, next_power_of_2(problem.length)))
     if not problem.aligned:
         return Plan(tokens, 32, 64, 4, 2)
-    # The gain's load is pipelined only if each thread gets four bytes of it, which takes a depth of 256.
-    depth = 128 if problem.gated else 256
-    stage_bytes = 2 * depth * (tokens + 64 * (1 + problem.gated) + 2)
-    return Plan(tokens, 64, depth, 4, min(3, 1 + device.shared_bytes // stage_bytes))
+    # The gain's load is pipelined only if each thread gets four bytes of it, which takes a depth of 64 a warp.
+    features, depth, warps = (64, 128, 4) if problem.gated else (64, 256, 4) if tokens == 8 else (32, 128, 2)
+    stage_bytes = 2 * depth * (tokens + features * (1 + problem.gated) + 2)
+    return Plan(tokens, features, depth, warps, min(3, 1 + device.shared_bytes // stage_bytes))
 
 
 def default(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
-        features, depth = (min(max(16, next_power_of_2(n)), 512) for n in (problem.n, problem.k))
+        features, depth = (min(max(16, next_power_of_2(n)), 1024) for n in (problem.n, problem.k))
         return Plan(1 if problem.length == 1 else 64, features, depth, 1)
     return _streaming(problem) if problem.length == 1 else _tile(problem, device)
 
