@@ -246,6 +246,7 @@ def test_collecting_from_stand_ins(tmp_path, monkeypatch, fusion_command, log, s
     monkeypatch.setattr(fusion_shared, "require_cuda", lambda instead: None)
     out = fusion_command("study", tmp_path / "new", "--collect").out
     assert said in out and "Fake. A test." in out and "within 1.0%" in out
+    assert (tmp_path / "new" / collecting.LOG).exists() == ("ERROR" in str(log))
 
 
 class CountingRig:

@@ -137,9 +137,9 @@ def test_bad_arguments_are_named(op, shapes, options, message):
 
 
 def test_a_gpu_with_little_shared_memory_gets_fewer_stages():
-    problem = plan.Problem(32, 14336, 4096, gated=False, aligned=True)
+    problem = plan.Problem(32, 14336, 4096, gated=True, aligned=True)
     chosen = plan.default(problem, device := from_datasheet(require_gpu("L4")))
-    assert (chosen.stages - 1) * 2 * chosen.depth * (chosen.features + chosen.tokens) < device.shared_bytes
+    assert chosen.stages * 2 * chosen.depth * (2 * chosen.features + chosen.tokens) < device.shared_bytes
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from floorline.cli.output import JsonFlag, console, print_json
 from floorline.errors import InputError
 
 
-def _collect(folder: Path) -> None:
+def _collect(folder: Path, compiled: bool) -> None:
     from floorline.fusion.study import collecting, record
 
     for name in (record.TIMING, record.COUNTERS, record.CONTROLS, record.SETTING):
@@ -25,7 +25,7 @@ def _collect(folder: Path) -> None:
     except OSError as error:
         raise InputError(f"{folder}: cannot be made: {error.strerror}") from None
     try:
-        for name, text in collecting.collect(lambda step: print(step, file=sys.stderr)):
+        for name, text in collecting.collect(lambda step: print(step, file=sys.stderr), compiled=compiled):
             shared.write(folder / name, text)
     except collecting.Failed as failure:
         shared.fail(str(failure))
@@ -34,6 +34,9 @@ def _collect(folder: Path) -> None:
 def study(
     source: Annotated[Path | None, Argument(metavar="[FOLDER]", help="A study's files, or its timing CSV.")] = None,
     collect: Annotated[bool, Option("--collect", help="First run the study on this GPU, into FOLDER.")] = False,
+    compiled: Annotated[
+        bool, Option("--compile/--no-compile", help="Whether to collect torch.compile's times.")
+    ] = True,
     timing_csv: Annotated[Path | None, Option(metavar="FILE", help="The trials, in place of FOLDER.")] = None,
     ncu_csv: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Counters: a summary, or Nsight's own CSV. May be repeated.")
@@ -61,7 +64,7 @@ def study(
     if output and os.path.realpath(output) in map(os.path.realpath, (path, *own, *counters)):
         raise InputError(f"--output {output}: would replace the measurements; give another name")
     if collect:
-        _collect(path)
+        _collect(path, compiled)
     read = record.read_folder if os.path.isdir(path) else record.read  # noqa: PTH112 (is_dir raises for a long name)
     judged = gates.Gates(read(path, counters, gpu), limits)
     if output:

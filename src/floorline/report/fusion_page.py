@@ -12,7 +12,7 @@ from floorline.jsonfile import read_text
 from floorline.report import files, fusion_study
 
 PAGE, FOLDER = Path("docs/fusion-study.md"), Path("docs/fusion-study")
-NOT_RUN = "**The study has not been run.** No hypothesis below has been tested."
+NOT_RUN = "**The study has not been run.** There are no stored trials or counters, so nothing below is a finding."
 _OPENING, _END = "<!-- generated: study -->", "<!-- end -->"
 
 

@@ -18,6 +18,7 @@ from floorline.fusion.study import nsight, record
 from floorline.fusion.study.gates import COUNTED
 from floorline.fusion.study.record import COLD, Case, Counted, Series
 
+LOG = "nsight.log"
 TIMEOUT_S = 900  # of a process
 WORKER = (sys.executable, "-m", "floorline.fusion.study.worker")
 # Clocks and caches are left as they are for timing. These three metrics take one pass, so no kernel is replayed.
@@ -28,8 +29,8 @@ class Failed(RuntimeError):
     """The message is the cause."""
 
 
-def _run(part: str, scratch: Path, under: Sequence[str] = ()) -> Any:
-    command, log = [*under, *WORKER, part, str(scratch)], scratch / f"{part}.log"
+def _run(part: str, scratch: Path, under: Sequence[str] = (), flags: Sequence[str] = ()) -> Any:
+    command, log = [*under, *WORKER, *flags, part, str(scratch)], scratch / f"{part}.log"
     with log.open("wb") as output:
         try:
             process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
@@ -57,7 +58,7 @@ def _series(found: Any) -> dict[Case, Series]:
 def _counted(scratch: Path) -> dict[Case, Counted]:
     if not (program := shutil.which("ncu")):
         raise Failed("Nsight Compute (ncu) is not on the PATH")
-    log = scratch / "nsight.csv"
+    log = scratch / LOG
     try:
         found = _run(
             "counters", scratch, (program, *_NSIGHT, "--metrics", ",".join(nsight.METRICS), "--log-file", str(log))
@@ -79,15 +80,15 @@ def counters(scratch: Path, cases: Iterable[Case]) -> dict[Case, Counted]:
     try:
         return _counted(scratch)
     except (Failed, InputError) as error:
-        cause = " ".join(str(error).replace(f"{scratch / 'nsight.csv'}: ", "").splitlines()[-2:])[:400]
+        cause = " ".join(str(error).replace(f"{scratch / LOG}: ", "").splitlines()[-2:])[:400]
         return {case: Counted(unreadable=cause) for case in cases if case.variant in COUNTED}
 
 
-def collect(say: Callable[[str], None]) -> Iterator[tuple[str, str]]:
+def collect(say: Callable[[str], None], *, compiled: bool) -> Iterator[tuple[str, str]]:
     """The name and text of each file, as soon as it is known."""
     with tempfile.TemporaryDirectory() as folder:
         say("timing the chains and the controls")
-        found = _run("timing", Path(folder))
+        found = _run("timing", Path(folder), flags=["--no-compile"] * (not compiled))
         series, gpu, calls = _series(found), found["gpu"], found["calls"]
         cold = {case: series.pop(case) for case in [*series] if case.condition == COLD}
         yield record.TIMING, record.trials_csv(gpu, cold, calls)
@@ -96,4 +97,7 @@ def collect(say: Callable[[str], None]) -> Iterator[tuple[str, str]]:
         say("repeating in a fresh process")
         yield record.CONTROLS, record.trials_csv(gpu, series | _series(_run("repeat", Path(folder))), calls)
         say("reading DRAM counters")
-        yield record.COUNTERS, record.counters_csv(counters(Path(folder), cold))
+        counted = counters(Path(folder), cold)
+        yield record.COUNTERS, record.counters_csv(counted)
+        if any(each.unreadable for each in counted.values()) and (log := Path(folder) / LOG).exists():
+            yield LOG, log.read_text(errors="replace")

@@ -34,6 +34,7 @@ class Contest:
         self._rig, self._sizes, self._inputs = rig, sizes, chains.Inputs(sizes, device)
         self._calls: dict[Case, Call] = {}
         self.series: dict[Case, Series] = {}
+        self.remarks: list[str] = []
         self.grid = {(name, dim): self._inputs.chain(name, dim) for name in CHAINS for dim in sizes.dims}
 
     def _enter(self, case: Case, call: Call, expected: Tensor, floor_us: float | None = None) -> None:
@@ -55,7 +56,8 @@ class Contest:
         for (name, dim), inputs in self.grid.items():
             self._enter_chain("repeat", name, dim, inputs)
 
-    def enter_all(self, *, compiled: bool = True) -> None:
+    def enter_all(self, *, compiled: bool) -> None:
+        self.remarks += ["torch.compile was left out."] * (not compiled)
         for (name, dim), inputs in self.grid.items():
             expected = self._enter_chain(COLD, name, dim, inputs)
             self._enter_chain("warm", name, dim, inputs)
@@ -77,7 +79,10 @@ class Contest:
         """`bench` times the other two chains against torch.compile."""
         yield "peers", "SDPA", functools.partial(chains.sdpa, **inputs)
         for peer in compiled_peers(chains.PLAIN["f4"]) if compiled else ():
-            yield "peers", peer.name, peer.prepare(inputs).call
+            try:
+                yield "peers", peer.name, peer.prepare(inputs).call
+            except Exception as error:  # it needs a C compiler, for one
+                self.remarks.append(f"{peer.name} failed ({type(error).__name__}) and was not timed.")
         fused = functools.partial(chains.FUSED["f4"], **inputs)
         if default := observe(fused)[0].plan:
             for count in SPLITS:

@@ -1,6 +1,6 @@
-"""One process of a collection: `python -m floorline.fusion.study.worker timing|repeat|counters FOLDER`.
+"""One process of a collection. It writes `<its name>.json` into the folder, for the process that started it.
 
-Each writes `<its name>.json` into the folder, for the process that started it.
+python -m floorline.fusion.study.worker [--no-compile] timing|repeat|counters FOLDER
 """
 
 import dataclasses
@@ -27,12 +27,12 @@ from floorline.measure import probes, timers
 ROUNDS = 4  # under Nsight; the first is dropped
 
 
-def _time(device: torch.device, *, repeat: bool) -> dict[str, Any]:
+def _time(device: torch.device, *, repeat: bool, compiled: bool) -> dict[str, Any]:
     contest = Contest(rig := Rig(device), chains.Sizes(), device)
     if repeat:
         contest.enter_repeat()
     else:
-        contest.enter_all()
+        contest.enter_all(compiled=compiled)
     contest.measure()
     setting = (
         f"Measured on {datetime.date.today()} with floorline {__version__}, torch {torch.__version__} and triton "
@@ -40,7 +40,7 @@ def _time(device: torch.device, *, repeat: bool) -> dict[str, Any]:
         f"{rig.ceilings.bandwidth / 1e9:,.0f} GB/s, as measured there."
     )
     series = [(case, dataclasses.asdict(each)) for case, each in contest.series.items()]
-    return {"gpu": rig.name, "setting": setting, "calls": CALLS, "series": series}
+    return {"gpu": rig.name, "setting": " ".join([setting, *contest.remarks]), "calls": CALLS, "series": series}
 
 
 def _count(device: torch.device) -> dict[str, Any]:
@@ -63,9 +63,10 @@ def _count(device: torch.device) -> dict[str, Any]:
     return {"marker": probes.STOP, "cases": cases}
 
 
-def main(part: str, folder: str) -> None:
+def main(*arguments: str) -> None:
+    *flags, part, folder = arguments
     device = torch.device("cuda", torch.cuda.current_device())
-    found = _count(device) if part == "counters" else _time(device, repeat=part == "repeat")
+    found = _count(device) if part == "counters" else _time(device, repeat=part == "repeat", compiled=not flags)
     (Path(folder) / f"{part}.json").write_text(json.dumps(found), encoding="utf-8")
 
 

@@ -23,9 +23,9 @@ def rmsnorm_gemv(x: Tensor, g: Tensor, W: Tensor, eps: float = EPS, *, out: Tens
         eps: not negative.
         out: where to write the result. It must not overlap an input.
 
-    For several tokens the normalised values are rounded to x's dtype, as `rmsnorm` rounds them; `x * g` itself need
-    not fit. Rows must be contiguous and may have any stride. M and N may be 0. The kernels are made for decoding: each
-    tile of weights normalises the tokens anew, so for a prompt call `rmsnorm` and `gemm`.
+    `x * g` need not fit in x's dtype; for several tokens it is cut to TF32's 11 bits. Rows must be contiguous and may
+    have any stride. M and N may be 0. Each tile of weights normalises the tokens anew, so `rmsnorm` and then `gemm`
+    are slightly faster for a few tokens, and much faster past 16.
     """
     return _RMSNORM([x, g, W, out, None], (eps,))[3]
 
@@ -38,8 +38,8 @@ def swiglu_gemv(xh: Tensor, Wg: Tensor, Wu: Tensor, *, out: Tensor | None = None
         Wg, Wu: [N, K], of xh's dtype. They may be the halves of one packed weight, or its even and odd rows.
         out: where to write the result. It must not overlap an input.
 
-    Rows must be contiguous and may have any stride. M and N may be 0. The kernels are made for decoding; for a prompt,
-    `gemm` is faster.
+    Rows must be contiguous and may have any stride. M and N may be 0. The kernels are made for decoding; past 32
+    tokens, `gemm` is faster.
     """
     return _SWIGLU([xh, Wg, Wu, out, None], ())[3]
 

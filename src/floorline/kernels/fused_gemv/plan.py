@@ -6,8 +6,6 @@ from typing import ClassVar
 from floorline.hardware.device import Device
 from floorline.kernels.planning import next_power_of_2
 
-MAX_TOKENS = 32  # of a tile; more tokens read the weights again, mostly from L2
-
 
 @dataclass(frozen=True)
 class Problem:
@@ -25,7 +23,6 @@ class Plan:
     depth: int  # of K in a step
     warps: int
     stages: int = 1
-    mode: str = "x"
     implementation: ClassVar[str] = "triton"
 
 
@@ -38,13 +35,15 @@ def _streaming(problem: Problem) -> Plan:
 
 
 def _tile(problem: Problem, device: Device) -> Plan:
-    tokens = min(MAX_TOKENS, max(8, next_power_of_2(problem.length)))
+    """Every warp applies the gain to all its tile's tokens, so 32 of them are slower than two tiles of 16."""
+    tokens = min(32 if problem.gated else 16, max(8, next_power_of_2(problem.length)))
     if not problem.aligned:
         return Plan(tokens, 32, 64, 4, 2)
-    # The gain's load is pipelined only if each thread gets four bytes of it, which takes a depth of 64 a warp.
-    features, depth, warps = (64, 128, 4) if problem.gated else (64, 256, 4) if tokens == 8 else (32, 128, 2)
-    stage_bytes = 2 * depth * (tokens + features * (1 + problem.gated) + 2)
-    return Plan(tokens, features, depth, warps, min(3, 1 + device.shared_bytes // stage_bytes))
+    if problem.gated:
+        stage_bytes = 2 * 128 * (tokens + 2 * 64)
+        return Plan(tokens, 64, 128, 4, min(3, device.shared_bytes // stage_bytes))
+    # The gain's load is pipelined only if each thread gets four bytes of it, which takes a depth of 64 a warp or more.
+    return Plan(8, 16, 256, 1, 3) if tokens == 8 else Plan(16, 64, 128, 2, 3)
 
 
 def default(problem: Problem, device: Device) -> Plan:
@@ -58,7 +57,7 @@ def candidates(problem: Problem, device: Device) -> list[Plan]:
     first = default(problem, device)
     if first.tokens == 1:
         return [first, *(replace(first, features=n * first.features, warps=8) for n in (2, 4))]
-    return [first, replace(first, stages=first.stages + 1), replace(first, features=first.features // 2, warps=2)]
+    return [first, replace(first, stages=first.stages + 1), replace(first, features=32, warps=2)]
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:

@@ -1,4 +1,8 @@
-"""Two kernels, each for both ops: `g` is None for SwiGLU, and `up_weights` for RMSNorm."""
+"""Two kernels, each for both ops: `g` is None for SwiGLU, and `up_weights` for RMSNorm.
+
+An SM's share of the bandwidth is 7 weights a cycle, so one token needs no tensor cores, and each program can afford to
+square it again. The norm is one number for a token, so it is applied to the sums.
+"""
 
 from typing import Any
 
@@ -55,7 +59,6 @@ def gemv_stream_kernel(
 def gemv_tile_kernel(
     x, g, weights, up_weights, output, eps, M, x_stride, stride, up_stride, output_stride,
     N: tl.constexpr, K: tl.constexpr, TOKENS: tl.constexpr, FEATURES: tl.constexpr, DEPTH: tl.constexpr,
-    MODE: tl.constexpr,
 ):  # fmt: skip
     token_tiles = tl.cdiv(M, TOKENS)
     token = (tl.program_id(0) % token_tiles).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
@@ -63,13 +66,6 @@ def gemv_tile_kernel(
     present, wanted = token < M, _within(feature, N, FEATURES)
     total, up = tl.zeros((FEATURES, TOKENS), tl.float32), tl.zeros((FEATURES, TOKENS), tl.float32)
     squares = tl.zeros((TOKENS, DEPTH), tl.float32)
-    if MODE == "early":
-        factor = tl.zeros((TOKENS, 1), tl.float32)
-        for start in range(0, K, 2048):
-            kk = start + tl.arange(0, 2048)[None, :]
-            v = tl.load(x + token * x_stride + kk, present & _within(kk, K, 2048), 0.0).to(tl.float32)
-            factor += tl.sum(v * v, 1, keep_dims=True)
-        factor = tl.rsqrt(factor * (1.0 / K) + eps)
     for start in range(0, K, DEPTH):
         k = start + tl.arange(0, DEPTH)[None, :]
         inside = _within(k, K, DEPTH)
@@ -80,18 +76,12 @@ def gemv_tile_kernel(
         else:
             gain, wide = tl.load(g + k, inside, 0.0).to(tl.float32), value.to(tl.float32)
             squares += wide * wide
-            if MODE == "x":
-                w, value = w.to(tl.float32), wide * gain
-            elif MODE == "w":
-                w, value = w.to(tl.float32) * gain, wide
-            elif MODE == "early":
-                value = (wide * factor * gain).to(w.dtype)
-            else:
-                value = (wide * gain).to(w.dtype)
+            # As TF32: x * g can overflow fp16, and finding the norm first would hold up the weights.
+            w, value = w.to(tl.float32), wide * gain
         total = tl.dot(w, value.T, total)
     if g is None:
         total = _swiglu(total, up)
-    elif MODE != "early":
+    else:
         total *= tl.rsqrt(tl.sum(squares, 1) * (1.0 / K) + eps)[None, :]
     tl.store(output + token * output_stride + feature.T, total.T, present & wanted.T)
 
@@ -105,5 +95,5 @@ def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
         # Left to aim for 32 registers, ptxas issues the loads one after another, which costs up to 4%.
         options = {"num_warps": plan.warps, "maxnreg": 128}
         return [Launch(gemv_stream_kernel, grid, (*shared, plan.features, plan.depth), options)]
-    tile = (plan.tokens, plan.features, plan.depth, plan.mode)
+    tile = (plan.tokens, plan.features, plan.depth)
     return [Launch(gemv_tile_kernel, grid, (*shared, *tile), {"num_warps": plan.warps, "num_stages": plan.stages})]

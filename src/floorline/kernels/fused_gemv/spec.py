@@ -23,8 +23,8 @@ RMSNORM_GEMV = Signature(
     flops=lambda n: 2 * n["M"] * n["N"] * n["K"],
     problems=lambda n: [Problem(n["M"], n["N"], n["K"], False, aligned) for aligned in (True, False)],
     operand="fp16",
-    # In bf16, rounding the normalised values and the result each cost 1.7e-3 of a row. The first reaches five times
-    # that in some element of a large result.
+    # In bf16, rounding the result costs 1.7e-3 of a row, and so does an unfused peer's rounding of the normalised
+    # values. That reaches five times as much in some element of a large result.
     tolerances={"output": Tolerance(element=1.5e-2, row=5e-3)},
 )
 SWIGLU_GEMV = Signature(
