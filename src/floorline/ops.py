@@ -3,6 +3,7 @@
 from floorline.kernels.attention.op import attention, block_causal_attention
 from floorline.kernels.formats.experts import quantize_weights_fp4
 from floorline.kernels.formats.mla import pack_mla_kv, unpack_mla_kv
+from floorline.kernels.fused_gemv.op import rmsnorm_gemv, swiglu_gemv
 from floorline.kernels.gdn_decode.op import gdn_decode
 from floorline.kernels.gdn_prefill.op import gdn_prefill
 from floorline.kernels.gemm.op import gemm
@@ -41,8 +42,10 @@ __all__ = [
     "quantize_kv",
     "quantize_weights_fp4",
     "rmsnorm",
+    "rmsnorm_gemv",
     "sparse_mla_prefill",
     "store_mla_kv",
+    "swiglu_gemv",
     "unpack_mla_kv",
     "use",
     "warmup",

@@ -8,6 +8,7 @@ from floorline.kernels.family import Builtin, Signature
 
 FAMILIES = (
     "attention",
+    "fused_gemv",
     "gdn_decode",
     "gdn_prefill",
     "gemm",
