@@ -12,11 +12,11 @@ from floorline.kernels.grouped_gemm_fp8_fp4.op import grouped_gemm_fp8_fp4
 from floorline.kernels.kv_cache.cache import Int8KVCache
 from floorline.kernels.kv_int8.op import dequantize_kv, quantize_kv
 from floorline.kernels.mla_cache.op import store_mla_kv
+from floorline.kernels.moe_router.op import moe_router
+from floorline.kernels.neighborhood.op import neighborhood_attention_3d
 from floorline.kernels.qsa_index_topk.op import qsa_index_topk
 from floorline.kernels.qsa_sparse_gqa_decode.op import qsa_sparse_gqa_decode
-from floorline.kernels.moe_router.op import moe_router
 from floorline.kernels.quantize_fp8.op import quantize_activations_fp8
-from floorline.kernels.neighborhood.op import neighborhood_attention_3d
 from floorline.kernels.rmsnorm.op import rmsnorm
 from floorline.kernels.runtime.scope import use
 from floorline.kernels.runtime.warmup import warmup

@@ -35,12 +35,15 @@ def not_interpreting(monkeypatch):
 
 
 def test_every_public_op_has_examples():
-    """The cache object keeps state, and test_kv_cache.py holds it to the same promises."""
+    """The packers are plain torch. The cache object and the MLA writer keep state, and have tests of their own."""
     assert {example.op.__name__ for example in EXAMPLES} - {"_codes"} == {*ops.__all__} - {
         "use",
         "warmup",
         "Int8KVCache",
+        "pack_mla_kv",
         "quantize_weights_fp4",
+        "store_mla_kv",
+        "unpack_mla_kv",
     }
 
 

@@ -69,6 +69,12 @@ def uniform(shape: tuple[int, ...], low: float, high: float, generator: torch.Ge
     return low + (high - low) * torch.rand(shape, generator=generator, device=generator.device)
 
 
+def with_unsigned_bytes(inputs: Inputs) -> Inputs:
+    """flashinfer-bench has no uint8, so its definitions hold packed bytes as int8."""
+    signed = {name for name, value in inputs.items() if getattr(value, "dtype", None) == torch.int8}
+    return {name: value.view(torch.uint8) if name in signed else value for name, value in inputs.items()}
+
+
 def torch_dtype(name: str) -> torch.dtype:
     return getattr(torch, "float4_e2m1fn_x2" if name == "float4_e2m1" else name)
 

@@ -15,10 +15,10 @@ FAMILIES = (
     "gqa_decode",
     "grouped_gemm_fp8_fp4",
     "kv_int8",
-    "qsa_index_topk",
-    "qsa_sparse_gqa_decode",
     "moe_router",
     "neighborhood",
+    "qsa_index_topk",
+    "qsa_sparse_gqa_decode",
     "rmsnorm",
     "sparse_mla",
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal, with_unsigned_bytes
 from floorline.kernels.formats.mla import CODE_BYTES, FP4_BYTES, pack_mla_kv, unpack_mla_kv
 from floorline.kernels.formats.numbers import E4M3_MAX, decode_ue8m0, encode_e4m3, encode_ue8m0
 from floorline.kernels.planning import ceil_div
@@ -111,6 +111,7 @@ def _to_v4(cache: Tensor, indices: Tensor, pages: Tensor) -> None:
 
 def _flash_decode(inputs: Inputs) -> Prepared:
     """On copies of both caches in its own format. Its schedule is made once, outside the timed call."""
+    inputs = with_unsigned_bytes(inputs)
     copies, views, schedule = {}, {}, [None, None]
     for bits in (8, 4):
         pages, page_size, _ = (cache := inputs[f"cache{bits}"]).shape
@@ -135,7 +136,7 @@ CASES = {
     "mixed_mla_decode": Case(
         _build_decode,
         reference.decode,
-        lambda inputs: functools.partial(mixed_mla_decode, **inputs, return_lse=True),
+        lambda inputs: functools.partial(mixed_mla_decode, **with_unsigned_bytes(inputs), return_lse=True),
         (Contender("FlashMLA, on its older FP8 format", _flash_decode, "flash_mla"),),
     ),
     "sparse_mla_prefill": Case(

@@ -86,7 +86,7 @@ def _decode_cost(n: Axes) -> Work:
 
 def _cache(bits: int) -> Argument:
     axes = (f"num_pages{bits}", f"page_size{bits}", f"token_bytes{bits}")
-    return Argument(f"cache{bits}", axes, ("uint8",), f"FP{bits} codes, each token's followed by its scales.")
+    return Argument(f"cache{bits}", axes, ("uint8", "int8"), f"FP{bits} codes, each token's followed by its scales.")
 
 
 def _indices(bits: int) -> Argument:
