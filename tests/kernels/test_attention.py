@@ -11,7 +11,7 @@ from support.kernels import BUILTINS, DEVICE, faults, inputs_of, kernel
 
 from floorline import ops
 from floorline.hardware.device import H100
-from floorline.kernels.attention import plan, spec
+from floorline.kernels.attention import op, plan, spec
 from floorline.kernels.attention.plan import Plan, Problem
 from floorline.kernels.case import case_of
 from floorline.kernels.runtime.scope import observe
@@ -208,6 +208,15 @@ def test_wild_offsets_stay_inside_the_tensors():
         ops.attention(q, q, q, cu_seqlens=torch.tensor([2**40, -7, 30, 10, 2**31 - 1], device=DEVICE), out=out)
     assert not out.isnan().any()
     assert buffers[1][::2].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("vetted", "keys"), [(Plan("resident", 64, 256, 2, 264), 252), (Plan("streaming", 128, 128, 2, 132), 700)]
+)
+def test_a_plan_is_vetted_on_keys_that_suit_it(vetted, keys):
+    trial = op._trial(torch.device("cpu"))
+    for scope in ({"plan": vetted}, {"implementation": "reference"}):
+        assert observe(trial, dry=True, **scope)[0].problem.keys == keys
 
 
 def test_the_check_rejects_plausible_mistakes():

@@ -1,5 +1,6 @@
 """The public calls."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from floorline.kernels.attention import plan, reference
 from floorline.kernels.runtime.dispatch import Op, split_out
 from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.scope import SCOPE, Scope
 from floorline.kernels.runtime.slot import require_number
 
 MAX_TOKENS = 2**28  # of one sequence or one packed batch, and of tiles in a call; positions are 32-bit
@@ -197,10 +199,16 @@ def _reference(t: Any) -> None:
 
 
 def _trial(device: torch.device) -> Callable[[], Any]:
-    """Ragged in queries and keys, with several tiles for each program."""
-    generator = torch.Generator(device).manual_seed(0)
-    q, k, v = (torch.randn(1, n, 32, 64, generator=generator, device=device).bfloat16() for n in (2100, 60, 60))
-    return lambda: attention(q, k, v)
+    """Ragged in queries and keys, with several tiles for each program. The first call runs under the plan that is being
+    vetted, and takes as many keys as suit it."""
+
+    @functools.cache
+    def inputs() -> list[Tensor]:
+        vetted, generator = (SCOPE.get() or Scope()).plan, torch.Generator(device).manual_seed(0)
+        keys = vetted.keys - 4 if vetted.kernel == "resident" else 700
+        return [torch.randn(1, n, 32, 64, generator=generator, device=device).bfloat16() for n in (2100, keys, keys)]
+
+    return lambda: attention(*inputs())
 
 
 _OP = Op(

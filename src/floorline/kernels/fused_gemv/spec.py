@@ -49,7 +49,15 @@ _SIZES, _WORKLOADS = {"N": 14336, "K": 4096}, [{"M": 1}, {"M": 8}]
 
 SIGNATURES = (RMSNORM_GEMV, SWIGLU_GEMV)
 BUILTINS = tuple(
-    Builtin(f"{signature.name}_n14336_k4096", description, signature, _SIZES, _WORKLOADS, published=False)
+    Builtin(
+        f"{signature.name}_n14336_k4096",
+        description,
+        signature,
+        _SIZES,
+        _WORKLOADS,
+        published=False,
+        miniature={"M": 1},
+    )
     for signature, description in (
         (RMSNORM_GEMV, "RMSNorm with epsilon 1e-5, and one projection of Llama 3.1 8B's feed-forward block."),
         (SWIGLU_GEMV, "The gate and up projections of Llama 3.1 8B, and their SwiGLU."),

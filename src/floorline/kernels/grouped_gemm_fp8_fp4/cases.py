@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal, with_unsigned_bytes
 from floorline.kernels.formats.experts import scaled
 from floorline.kernels.formats.numbers import decode_ue8m0
 from floorline.kernels.grouped_gemm_fp8_fp4 import reference
@@ -38,12 +38,8 @@ def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, torch.Tensor
     }
 
 
-def _unsigned(inputs: Inputs) -> Inputs:
-    return {name: t.view(torch.uint8) if t.dtype == torch.int8 else t for name, t in inputs.items()}
-
-
 def _ours(inputs: Inputs) -> Callable[[], torch.Tensor]:
-    return functools.partial(grouped_gemm_fp8_fp4, **_unsigned(inputs))
+    return functools.partial(grouped_gemm_fp8_fp4, **with_unsigned_bytes(inputs))
 
 
 def humming_layer(inputs: Inputs, fp8: bool) -> Any:
@@ -84,7 +80,7 @@ def humming_call(layer: Any, operands: dict[str, torch.Tensor], split: bool) -> 
 
 
 def _humming(inputs: Inputs, fp8: bool, split: bool) -> Prepared:
-    inputs = _unsigned(inputs)
+    inputs = with_unsigned_bytes(inputs)
     layer, operands = humming_layer(inputs, fp8), humming_operands(inputs, fp8)
     versions = [t._version for t in inputs.values()]
 
