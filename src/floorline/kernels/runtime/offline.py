@@ -50,6 +50,11 @@ def resources(compiled: Any) -> Resources:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder) / "kernel.cubin"
         cubin.write_bytes(compiled.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    found = dict(re.findall(r"\b(REG|STACK):(\d+)", usage))
-    return Resources(int(found["REG"]), int(found["STACK"]), compiled.metadata.shared)
+
+        def dump(what: str) -> str:
+            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, what, cubin], text=True)
+
+        found = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", dump("-res-usage"))}
+        # Triton 3.9 can declare a frame that no instruction reads or writes.
+        used = found["STACK"] and re.search(r"\b(LDL|STL)\b", dump("-sass"))
+    return Resources(found["REG"], found["STACK"] if used else 0, compiled.metadata.shared)
