@@ -109,8 +109,6 @@ def _check_images(t: Any) -> None:
 
 
 def _check_packing(t: Any) -> None:
-    if not t.cu_seqlens:
-        raise ValueError("cu_seqlens_k: needs cu_seqlens too")
     t.cu_seqlens.require(["sequences + 1"], _INDICES)
     if not t.cu_seqlens.shape[0]:
         raise ValueError("cu_seqlens: must hold at least one offset")
@@ -122,7 +120,7 @@ def _check_packing(t: Any) -> None:
 
 def _check(t: Any) -> None:
     if t.cu_seqlens_k and not t.cu_seqlens:
-        _check_packing(t)
+        raise ValueError("cu_seqlens_k: needs cu_seqlens too")
     _check_heads(t)
     if t.image_ids:
         _check_images(t)
@@ -219,7 +217,6 @@ _OP = Op(
     },
     outputs=("output", "lse"),
     options={"scale": "float?", "causal": "bool", "return_lse": "bool"},
-    in_place=lambda t: {},
     check=_check,
     results=_results,
     problem=_problem,

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from floorline.kernels.gdn_decode import plan, reference
+from floorline.kernels.parts.gdn_checks import check_state_and_scale, check_tokens
 from floorline.kernels.runtime.dispatch import Op, Result, split_out
-from floorline.kernels.runtime.slot import FLOATS, require_number
+from floorline.kernels.runtime.slot import FLOATS
 
 
 def gdn_decode(
@@ -61,30 +62,8 @@ def gdn_decode(
 
 def _check(t: Any) -> None:
     t.q.require(["B", 1, "H", "K"], FLOATS, packed=2)
-    batch, _, heads, key_size = t.q.shape
-    if heads == 0 or not 0 < key_size <= plan.MAX_KEY_SIZE:
-        raise ValueError(f"q: needs at least one head of size 1 to {plan.MAX_KEY_SIZE}, got {heads} of size {key_size}")
-    t.k.require(t.q.shape, [t.q.dtype], packed=2)
-    t.v.require([batch, 1, "Hv", "V"], [t.q.dtype], packed=2)
-    _, _, value_heads, value_size = t.v.shape
-    if value_heads == 0 or value_heads % heads or value_size == 0:
-        raise ValueError(
-            f"v: needs a multiple of q's {heads} heads, none empty, got {value_heads} of size {value_size}"
-        )
-    for parameter in (t.A_log, t.dt_bias):
-        parameter.require([value_heads], FLOATS)
-    for gate in (t.a, t.b):
-        gate.require([batch, 1, value_heads], FLOATS)
-    if t.state_indices:
-        t.state_indices.require([batch], [torch.int32, torch.int64], packed=0)
-    if t.state:
-        t.state.require(
-            ["slots" if t.state_indices else batch, value_heads, value_size, key_size], [torch.float32], packed=3
-        )
-    elif t.inplace or t.state_indices:
-        raise ValueError("state: is None, but inplace=True and state_indices need one")
-    if t.scale is not None:
-        require_number("scale", t.scale)
+    check_tokens(t, plan.MAX_KEY_SIZE)
+    check_state_and_scale(t, t.q.shape[0])
 
 
 def _results(t: Any) -> list[Result]:

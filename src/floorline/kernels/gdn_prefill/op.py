@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from floorline.kernels.gdn_prefill import plan, reference
+from floorline.kernels.parts.gdn_checks import check_state_and_scale, check_tokens
 from floorline.kernels.runtime.dispatch import Op, Result, split_out
-from floorline.kernels.runtime.slot import FLOATS, require_number
+from floorline.kernels.runtime.slot import FLOATS
 
 _INDICES = (torch.int32, torch.int64)
 
@@ -70,20 +71,8 @@ def gdn_prefill(
 
 def _check(t: Any) -> None:
     t.q.require(["T", "H", "K"], [torch.bfloat16, torch.float16], packed=2)
-    tokens, heads, key_size = t.q.shape
-    if heads == 0 or not 0 < key_size <= plan.MAX_KEY_SIZE:
-        raise ValueError(f"q: needs at least one head of size 1 to {plan.MAX_KEY_SIZE}, got {heads} of size {key_size}")
-    t.k.require(t.q.shape, [t.q.dtype], packed=2)
-    t.v.require([tokens, "Hv", "V"], [t.q.dtype], packed=2)
-    _, value_heads, value_size = t.v.shape
-    if value_heads == 0 or value_heads % heads or value_size == 0:
-        raise ValueError(
-            f"v: needs a multiple of q's {heads} heads, none empty, got {value_heads} of size {value_size}"
-        )
-    for parameter in (t.A_log, t.dt_bias):
-        parameter.require([value_heads], FLOATS)
-    for gate in (t.a, t.b):
-        gate.require([tokens, value_heads], FLOATS)
+    check_tokens(t, plan.MAX_KEY_SIZE)
+    tokens, value_heads, value_size = t.v.shape
     t.cu_seqlens.require(["N + 1"], _INDICES)
     if (sequences := t.cu_seqlens.shape[0] - 1) < 0:
         raise ValueError("cu_seqlens: needs one entry more than there are sequences, got none")
@@ -91,15 +80,7 @@ def _check(t: Any) -> None:
         raise ValueError(f"q: a call may have at most {plan.MAX_TOKENS} tokens, got {tokens}")
     if (sequences * value_size + tokens // plan.ROUND) * value_heads > plan.MAX_PROGRAMS:
         raise ValueError(f"v: Hv (N V + T / {plan.ROUND}) may be at most {plan.MAX_PROGRAMS}")
-    if t.state_indices:
-        t.state_indices.require([sequences], _INDICES, packed=0)
-    if t.state:
-        rows = "slots" if t.state_indices else sequences
-        t.state.require([rows, value_heads, value_size, key_size], [torch.float32], packed=3)
-    elif t.inplace or t.state_indices:
-        raise ValueError("state: is None, but inplace=True and state_indices need one")
-    if t.scale is not None:
-        require_number("scale", t.scale)
+    check_state_and_scale(t, sequences)
 
 
 def _results(t: Any) -> list[Result]:

@@ -69,7 +69,6 @@ _OP = Op(
     inputs={"A": "Tensor", "B": "Tensor"},
     outputs=("C",),
     options={},
-    in_place=lambda t: {},
     check=_check,
     results=lambda t: [((t.A.shape[0], t.B.shape[0]), t.A.dtype)],
     problem=_problem,

@@ -198,7 +198,6 @@ _OP = Op(
     inputs={**dict.fromkeys(("q", "k_cache", "v_cache"), "Tensor"), **dict.fromkeys(_OPTIONAL, "Tensor?")},
     outputs=("output", "lse"),
     options={"sm_scale": "float?", "window": "int?", "return_lse": "bool", "lse_base2": "bool"},
-    in_place=lambda t: {},
     check=_check,
     results=_results,
     problem=_problem,

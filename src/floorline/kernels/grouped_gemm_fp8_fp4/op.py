@@ -111,7 +111,6 @@ _OP = Op(
     inputs=dict.fromkeys(("a", "a_scale", "w", "w_scale", "offsets"), "Tensor"),
     outputs=("out",),
     options={},
-    in_place=lambda t: {},
     check=_check,
     results=lambda t: [((t.a.shape[0], t.w.shape[1]), torch.bfloat16)],
     problem=_problem,

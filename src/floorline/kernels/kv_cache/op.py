@@ -33,7 +33,6 @@ APPEND = Op(
     inputs={"k": "Tensor", "v": "Tensor", "counts": "Tensor?"},
     outputs=STATE,
     options={},
-    in_place=lambda t: {},
     check=_check,
     results=lambda t: [(getattr(t, name).shape, getattr(t, name).dtype) for name in STATE],
     problem=lambda t: plan.Problem(t.k.shape[1], t.k.shape[2] * t.k.shape[3]),

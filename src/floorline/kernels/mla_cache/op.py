@@ -52,7 +52,6 @@ _OP = Op(
     inputs={"kv": "Tensor", "slots": "Tensor"},
     outputs=("cache",),
     options={"layout": "str"},
-    in_place=lambda t: {},
     check=_check,
     results=lambda t: [(t.cache.shape, torch.uint8)],
     problem=lambda t: plan.Problem(t.kv.shape[0]),

@@ -92,7 +92,6 @@ _OP = Op(
     inputs={"x": "Tensor", "weight": "Tensor", "bias": "Tensor"},
     outputs=("ids", "weights"),
     options={"top_k": "int", "scale": "float"},
-    in_place=lambda t: {},
     check=_check,
     results=lambda t: [((t.x.shape[0], t.top_k), dtype) for dtype in (torch.int32, torch.float32)],
     problem=_problem,

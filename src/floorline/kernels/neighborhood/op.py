@@ -102,7 +102,6 @@ _OP = Op(
     inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor"},
     outputs=("out",),
     options={"kt": "int", "ky": "int", "kx": "int", "scale": "float?"},
-    in_place=lambda t: {},
     check=_check,
     results=lambda t: [(t.q.shape, t.q.dtype)],
     problem=_problem,

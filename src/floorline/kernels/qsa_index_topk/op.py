@@ -88,7 +88,6 @@ _OP = Op(
     inputs=dict.fromkeys(_INPUTS, "Tensor"),
     outputs=("block_indices",),
     options={},
-    in_place=lambda t: {},
     check=_check,
     results=lambda t: [((t.q.shape[0], plan.TOP), torch.int32)],
     problem=_problem,

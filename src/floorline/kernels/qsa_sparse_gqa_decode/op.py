@@ -111,7 +111,6 @@ _OP = Op(
     inputs=dict.fromkeys(_INPUTS, "Tensor"),
     outputs=("output",),
     options={"sm_scale": "float?"},
-    in_place=lambda t: {},
     check=_check,
     results=lambda t: [(t.q.shape, t.q.dtype)],
     problem=_problem,

@@ -63,7 +63,6 @@ _OP = Op(
     inputs={"x": "Tensor"},
     outputs=("a", "a_scale"),
     options={"group_size": "int"},
-    in_place=lambda t: {},
     check=_check,
     results=lambda t: [(t.x.shape, torch.float8_e4m3fn), ((t.x.shape[0], t.x.shape[1] // t.group_size), torch.uint8)],
     problem=lambda t: plan.Problem(*t.x.shape),

@@ -42,13 +42,13 @@ class Op:
     inputs: Mapping[str, str]  # name -> "Tensor" or "Tensor?"; the first is never optional
     outputs: tuple[str, ...]
     options: Mapping[str, str]  # name -> its type in a torch schema
-    in_place: Callable[[Any], Mapping[str, str]]  # output -> the one input whose memory it may take over
     check: Callable[[Any], None]  # slots; raises on bad inputs or options
     results: Callable[[Any], Sequence[Result]]  # slots or traced tensors -> each output's shape and dtype
     problem: Callable[[Any], Any]  # slots, outputs included -> the planner's Problem
     planner: ModuleType
     launches: Callable[[Any, Any, Any], Sequence[Launch]]  # problem, plan, slots
     reference: Callable[[Any], object]  # tensors; fills the outputs
+    in_place: Callable[[Any], Mapping[str, str]] = lambda t: {}  # output -> the one input whose memory it may take over
     trial: Callable[[torch.device], Callable[[], Any]] | None = None  # a call that a hopper kernel is vetted on
 
     def __post_init__(self) -> None:
