@@ -10,6 +10,7 @@ from pathlib import Path
 
 _KERNELS = Path(__file__).parent
 _HOST_ONLY = {"__init__.py", "cases.py", "op.py", "reference.py", "spec.py"}
+_SHARED = re.compile(r"^from floorline\.kernels\.((?:parts|formats)\.\w+|runtime\.gluon) import", re.MULTILINE)
 
 
 def _code_lines(source: str) -> list[str]:
@@ -26,14 +27,13 @@ def _code_lines(source: str) -> list[str]:
 
 @functools.cache
 def code_hash(family: str, root: Path = _KERNELS) -> str:
-    """Covers the family's kernels, planner and shipped tuning tables, and the shared parts that they import."""
+    """Covers the family's kernels, planner and shipped tuning tables, and the shared code that they import."""
     pending = [path for path in (root / family).glob("*.py") if path.name not in _HOST_ONLY]
     texts = {path: path.read_text(encoding="utf-8").splitlines() for path in (root / family).glob("tuned-*.json")}
     while pending:
         if (path := pending.pop()) not in texts:
             source = path.read_text(encoding="utf-8")
             texts[path] = _code_lines(source)
-            parts = re.findall(r"^from floorline\.kernels\.parts\.(\w+) import", source, re.MULTILINE)
-            pending += [root / "parts" / f"{part}.py" for part in parts]
+            pending += [root / f"{module.replace('.', '/')}.py" for module in _SHARED.findall(source)]
     ordered = sorted((path.relative_to(root).as_posix(), lines) for path, lines in texts.items())
     return hashlib.sha256(repr(ordered).encode()).hexdigest()[:16]

@@ -11,10 +11,9 @@ from floorline.kernels.attention import plan, reference
 from floorline.kernels.runtime.dispatch import Op, split_out
 from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.runtime.scope import SCOPE, Scope
-from floorline.kernels.runtime.slot import require_number
+from floorline.kernels.runtime.slot import HALVES, INDICES, require_number
 
 MAX_TOKENS = 2**28  # of one sequence or one packed batch, and of tiles in a call; positions are 32-bit
-_INDICES = (torch.int32, torch.int64)
 
 
 def attention(
@@ -87,7 +86,7 @@ def block_causal_attention(
 
 def _check_heads(t: Any) -> None:
     leading = ["tokens"] if t.cu_seqlens else ["batch", "queries"]
-    t.q.require([*leading, "heads", "size"], [torch.bfloat16, torch.float16])
+    t.q.require([*leading, "heads", "size"], HALVES)
     heads, size = t.q.shape[-2:]
     if not 1 <= size <= plan.MAX_HEAD_SIZE:
         raise ValueError(f"q: head size must be 1 to {plan.MAX_HEAD_SIZE}, got {size}")
@@ -103,17 +102,17 @@ def _check_images(t: Any) -> None:
     if t.k_prefix:
         t.k_prefix.require([t.k.shape[0], "prefix", *t.k.shape[2:]], [t.q.dtype])
         t.v_prefix.require(t.k_prefix.shape, [t.q.dtype])
-    t.image_ids.require([_key_count(t)], _INDICES)
+    t.image_ids.require([_key_count(t)], INDICES)
     if t.key_valid:
         t.key_valid.require([t.q.shape[0], _key_count(t)], [torch.bool])
 
 
 def _check_packing(t: Any) -> None:
-    t.cu_seqlens.require(["sequences + 1"], _INDICES)
+    t.cu_seqlens.require(["sequences + 1"], INDICES)
     if not t.cu_seqlens.shape[0]:
         raise ValueError("cu_seqlens: must hold at least one offset")
     if t.cu_seqlens_k:
-        t.cu_seqlens_k.require(t.cu_seqlens.shape, _INDICES)
+        t.cu_seqlens_k.require(t.cu_seqlens.shape, INDICES)
     elif t.k.shape[0] != t.q.shape[0]:
         raise ValueError(f"cu_seqlens_k: is needed, since k has {t.k.shape[0]} tokens and q {t.q.shape[0]}")
 

@@ -12,7 +12,7 @@ from floorline.kernels.attention.arguments import VARYING, by_head, lse_of, scal
 from floorline.kernels.attention.plan import Plan, Problem, tiling
 from floorline.kernels.attention.schedule import keys_of, place_of, step_range
 from floorline.kernels.parts.merge import store_partial
-from floorline.kernels.parts.ring import matrix
+from floorline.kernels.parts.ring import matrix, new_barriers
 from floorline.kernels.parts.softmax import LOG2_E
 from floorline.kernels.parts.weights import (
     as_operand,
@@ -56,9 +56,7 @@ def attention_resident_kernel(Q, K, V, OUT, lse, l_b, l_h, heads, group, queries
     asking = gl.allocate_shared_memory(Q.dtype, [STAGES, 1, 1, ROWS, SIZE], Q.layout)
     held = gl.allocate_shared_memory(K.dtype, [2, 1, 1, KEYS, SIZE], K.layout)
     result = gl.allocate_shared_memory(OUT.dtype, [1, 1, ROWS, SIZE], OUT.layout)
-    arrived = gl.allocate_shared_memory(gl.int64, [STAGES + 2, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(STAGES + 2):
-        mbarrier.init(arrived.index(i), count=1)
+    arrived = new_barriers(STAGES + 2, 1)
     fence_async_shared()
     batch, head = gl.program_id(0) // heads, gl.program_id(0) % heads
     first, stride = gl.program_id(1) * ROWS, gl.num_programs(1) * ROWS
@@ -111,9 +109,7 @@ def attention_split_kernel(Q, K, V, workspace, heads, group, queries, keys, scal
     release_next_kernel()
     asking = gl.allocate_shared_memory(Q.dtype, [1, 1, ROWS, SIZE], Q.layout)
     passing = gl.allocate_shared_memory(K.dtype, [2 * STAGES, 1, 1, KEYS, SIZE], K.layout)
-    arrived = gl.allocate_shared_memory(gl.int64, [2 * STAGES + 1, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(2 * STAGES + 1):
-        mbarrier.init(arrived.index(i), count=1)
+    arrived = new_barriers(2 * STAGES + 1, 1)
     fence_async_shared()
     tile, share, shares = gl.program_id(0), gl.program_id(1), gl.num_programs(1)
     batch, head, row, _, _, _ = place_of(tile, gl.cdiv(queries, ROWS), heads, queries, keys, 0, None, None, ROWS)

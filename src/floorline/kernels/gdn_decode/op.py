@@ -78,12 +78,6 @@ def _problem(t: Any) -> plan.Problem:
     return plan.Problem(batch, value_heads, value_size, t.k.shape[3])
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    from floorline.kernels.gdn_decode import portable
-
-    return portable.launches(problem, chosen, t)
-
-
 def _reference(t: Any) -> None:
     inputs = {name: getattr(t, name) for name in ("q", "k", "v", "state", "A_log", "a", "dt_bias", "b", "scale")}
     if t.state_indices is None:
@@ -109,6 +103,5 @@ _OP = Op(
     results=_results,
     problem=_problem,
     planner=plan,
-    launches=_launches,
     reference=_reference,
 )

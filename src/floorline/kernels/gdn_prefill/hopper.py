@@ -16,7 +16,8 @@ from floorline.kernels.gdn_prefill.feed import SIZE, feed_rounds, new_stages, so
 from floorline.kernels.gdn_prefill.plan import Plan, Problem, program_count, round_slots
 from floorline.kernels.gdn_prefill.solve import CHUNK, ROUND
 from floorline.kernels.parts.prefetch import prefetch
-from floorline.kernels.runtime.gluon import gl, jit, mbarrier, release_next_kernel
+from floorline.kernels.parts.ring import new_barriers
+from floorline.kernels.runtime.gluon import gl, jit, release_next_kernel
 from floorline.kernels.runtime.launch import Launch
 
 STAGES = gl.constexpr(4)  # with 128 rows, a fifth exceeds shared memory
@@ -102,11 +103,7 @@ def gdn_pipelined_kernel(
     first, end = boundary(cu_seqlens, sequence, tokens), boundary(cu_seqlens, sequence + 1, tokens)
     slot, live = slot_of(sequence, indices, index_stride, slots)
 
-    ready = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(STAGES):
-        mbarrier.init(ready.index(i), count=1)
-        mbarrier.init(free.index(i), count=1)
+    ready, free = new_barriers(STAGES, 1), new_barriers(STAGES, 1)
     ring = (
         new_stages(TYPE, STAGES, SIZE),
         new_stages(TYPE, STAGES, SIZE),

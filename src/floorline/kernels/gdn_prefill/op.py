@@ -1,6 +1,5 @@
 """The public call."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +10,7 @@ from torch import Tensor
 from floorline.kernels.gdn_prefill import plan, reference
 from floorline.kernels.parts.gdn_checks import check_state_and_scale, check_tokens
 from floorline.kernels.runtime.dispatch import Op, Result, split_out
-from floorline.kernels.runtime.slot import FLOATS
-
-_INDICES = (torch.int32, torch.int64)
+from floorline.kernels.runtime.slot import FLOATS, HALVES, INDICES
 
 
 def gdn_prefill(
@@ -70,10 +67,10 @@ def gdn_prefill(
 
 
 def _check(t: Any) -> None:
-    t.q.require(["T", "H", "K"], [torch.bfloat16, torch.float16], packed=2)
+    t.q.require(["T", "H", "K"], HALVES, packed=2)
     check_tokens(t, plan.MAX_KEY_SIZE)
     tokens, value_heads, value_size = t.v.shape
-    t.cu_seqlens.require(["N + 1"], _INDICES)
+    t.cu_seqlens.require(["N + 1"], INDICES)
     if (sequences := t.cu_seqlens.shape[0] - 1) < 0:
         raise ValueError("cu_seqlens: needs one entry more than there are sequences, got none")
     if tokens > plan.MAX_TOKENS:
@@ -112,11 +109,6 @@ def _trial(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
     return call
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
-    return kernels.launches(problem, chosen, t)
-
-
 def _reference(t: Any) -> None:
     names = ("q", "k", "v", "state", "A_log", "a", "dt_bias", "b", "cu_seqlens", "scale")
     inputs = {name: getattr(t, name) for name in names}
@@ -144,7 +136,6 @@ _OP = Op(
     results=_results,
     problem=_problem,
     planner=plan,
-    launches=_launches,
     reference=_reference,
     trial=_trial,
 )

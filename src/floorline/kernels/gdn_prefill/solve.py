@@ -11,17 +11,13 @@ solves one chunk of a round, in its own registers.
 
 from floorline.kernels.gdn_prefill import plan
 from floorline.kernels.gdn_prefill.addressing import gates
-from floorline.kernels.gdn_prefill.tiles import along, as_left, load_tile, transposed_as_right, zeros
+from floorline.kernels.gdn_prefill.tiles import as_left, load_tile, transposed_as_right, zeros
+from floorline.kernels.parts.registers import add, along
 from floorline.kernels.runtime.gluon import gl, jit, mma_v2
 
 CHUNK = gl.constexpr(plan.CHUNK)
 ROUND = gl.constexpr(plan.ROUND)
 TOKENS = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
-
-
-@jit
-def _add(x, y):
-    return x + y
 
 
 @jit
@@ -34,7 +30,7 @@ def round_tokens():
 def running_gates(step, strength, log_rate, bias, count):
     """G in base 2, and beta, for a round of `count` tokens or more."""
     log2_decay, beta = gates(step, strength, log_rate, bias, round_tokens() < count)
-    return gl.associative_scan(log2_decay, 1, _add), beta
+    return gl.associative_scan(log2_decay, 1, add), beta
 
 
 @jit

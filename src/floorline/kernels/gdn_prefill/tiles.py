@@ -4,17 +4,6 @@ from floorline.kernels.runtime.gluon import gl, jit
 
 
 @jit
-def along(size: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
-    """0 to `size` along one of a tile's three axes."""
-    if AXIS == 0:
-        return gl.arange(0, size, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
-    elif AXIS == 1:
-        return gl.arange(0, size, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
-    else:
-        return gl.arange(0, size, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
-
-
-@jit
 def zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
     """An accumulator."""
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])

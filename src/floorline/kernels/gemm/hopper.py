@@ -11,6 +11,8 @@ boundaries, so the next tile's operands arrive during this one's epilogue. Each 
 from typing import Any
 
 from floorline.kernels.gemm.plan import PERSISTENT, Plan, Problem, tile_count
+from floorline.kernels.parts.registers import halves
+from floorline.kernels.parts.ring import new_barriers
 from floorline.kernels.parts.tiles import grouped_tile
 from floorline.kernels.runtime.gluon import (
     barrier,
@@ -83,15 +85,10 @@ def _produce(A, B, ring, M, N: gl.constexpr, K: gl.constexpr):
 
 
 @jit
-def _halves(values):
-    return values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
-
-
-@jit
 def _store(C, staging, total, row, column, CONSUMER: gl.constexpr):
-    halves = _halves(total.to(C.dtype))
+    sides = halves(total.to(C.dtype))
     for i in gl.static_range(2):
-        quarters = _halves(halves[i])
+        quarters = halves(sides[i])
         for j in gl.static_range(2):
             buffer = staging.index(2 * CONSUMER + j)
             tma_store_wait(1)  # the store before last has read this buffer
@@ -136,11 +133,7 @@ def gemm_persistent_kernel(A, B, C, M, N: gl.constexpr, K: gl.constexpr, OVERLAP
     a_tiles = gl.allocate_shared_memory(A.dtype, [STAGES * CONSUMERS, ROWS, DEPTH], A.layout)
     b_tiles = gl.allocate_shared_memory(B.dtype, [STAGES, COLUMNS, DEPTH], B.layout)
     staging = gl.allocate_shared_memory(C.dtype, [2 * CONSUMERS, ROWS, PIECE], C.layout)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(STAGES):
-        mbarrier.init(full.index(i), count=1)
-        mbarrier.init(free.index(i), count=CONSUMERS)
+    full, free = new_barriers(STAGES, 1), new_barriers(STAGES, CONSUMERS)
     ring = (a_tiles, b_tiles, full, free)
     gl.warp_specialize(
         [

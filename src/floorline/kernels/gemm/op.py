@@ -9,6 +9,7 @@ from torch import Tensor
 from floorline.kernels.gemm import plan, reference
 from floorline.kernels.runtime.dispatch import Op
 from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.slot import HALVES
 
 MAX_SIZE = 2**31 - 2**10  # of M, N and K; tile coordinates are 32-bit
 
@@ -29,7 +30,7 @@ def gemm(A: Tensor, B: Tensor, *, out: Tensor | None = None, workspace: Tensor |
 
 
 def _check(t: Any) -> None:
-    t.A.require(["M", "K"], [torch.bfloat16, torch.float16])
+    t.A.require(["M", "K"], HALVES)
     t.B.require(["N", t.A.shape[1]], [t.A.dtype])
     for slot in (t.A, t.B):
         if max(slot.shape) > MAX_SIZE:

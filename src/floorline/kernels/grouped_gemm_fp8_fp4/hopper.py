@@ -18,8 +18,9 @@ from floorline.kernels.grouped_gemm_fp8_fp4.consumer import consume
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import HEIGHTS, MOST_HOPPER_EXPERTS, SPARE_ROWS, Plan, Problem
 from floorline.kernels.grouped_gemm_fp8_fp4.producer import produce
 from floorline.kernels.grouped_gemm_fp8_fp4.ring import BOOST, CHUNK, COLUMNS, PANEL, PIECE
+from floorline.kernels.parts.ring import new_barriers
 from floorline.kernels.planning import ceil_div
-from floorline.kernels.runtime.gluon import blocks, gl, jit, mbarrier, release_next_kernel
+from floorline.kernels.runtime.gluon import blocks, gl, jit, release_next_kernel
 from floorline.kernels.runtime.launch import Launch
 
 SPARE = gl.constexpr(SPARE_ROWS)
@@ -67,9 +68,7 @@ def grouped_stream_kernel(
     a_tiles = gl.allocate_shared_memory(gl.uint8, [STAGES * DEPTH // CHUNK * ROWS // PIECE, PIECE, 2 * CHUNK], A.layout)
     scales = gl.allocate_shared_memory(gl.uint8, [STAGES * PANEL, WIDTH, DEPTH // 32], PLAIN)
     notes = gl.allocate_shared_memory(gl.int32, [STAGES, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(STAGES):
-        mbarrier.init(full.index(i), count=1 + 32)
+    full = new_barriers(STAGES, 1 + 32)
     ring, counter = (w_tiles, scales, a_tiles, notes, full), _counter(workspace, M, K)
     if WIDTH == COLUMNS:
         gl.warp_specialize(
@@ -93,6 +92,8 @@ def grouped_stream_kernel(
 
 
 def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
+    if not problem.length:  # TMA describes no empty tensor
+        return []
     m, experts, n, k = problem.length, problem.experts, problem.n, problem.k
     widening = (t.a, t.a_scale, t.workspace, m, t.a.strides[0], t.a_scale.strides[0], k, problem.group, WIDEN_ROWS)
     weights = dataclasses.replace(t.w, shape=(experts * n, k // 2), strides=(k // 2, 1))

@@ -9,7 +9,6 @@ from torch import Tensor
 from floorline.kernels.formats.experts import ACTIVATION_GROUPS
 from floorline.kernels.grouped_gemm_fp8_fp4 import plan, reference
 from floorline.kernels.runtime.dispatch import Op
-from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.runtime.slot import contiguous_strides
 
 MAX_EXPERTS = 4096  # every program reads all the offsets
@@ -80,18 +79,6 @@ def _problem(t: Any) -> plan.Problem:
     return plan.Problem(m, experts, n, k, k // t.a_scale.shape[1] if k else plan.WEIGHT_GROUP, dense)
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
-    if not (problem.length and problem.n):
-        return []
-    if chosen.implementation == "hopper":
-        from floorline.kernels.grouped_gemm_fp8_fp4 import hopper
-
-        return hopper.launches(problem, chosen, t)
-    from floorline.kernels.grouped_gemm_fp8_fp4 import portable
-
-    return portable.launches(problem, chosen, t)
-
-
 def _trial(device: torch.device) -> Callable[[], Tensor]:
     """Groups of every width of tile, with more tiles than SMs and more steps than stages."""
     generator, n, k = torch.Generator(device).manual_seed(0), 1296, 1280
@@ -115,7 +102,6 @@ _OP = Op(
     results=lambda t: [((t.a.shape[0], t.w.shape[1]), torch.bfloat16)],
     problem=_problem,
     planner=plan,
-    launches=_launches,
     reference=lambda t: reference.grouped_gemm_fp8_fp4(
         a=t.a, a_scale=t.a_scale, w=t.w, w_scale=t.w_scale, offsets=t.offsets, out=t.out
     ),

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import WEIGHT_GROUP, Plan, Problem
 from floorline.kernels.grouped_gemm_fp8_fp4.schedule import count_tiles, find_tile
+from floorline.kernels.parts.minifloats import e2m1_values, e4m3_values, ue8m0_values
 from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.launch import Launch
 
@@ -16,27 +17,8 @@ GROUP = tl.constexpr(WEIGHT_GROUP)
 
 
 @triton.jit
-def _from_half(bits):
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def _e4m3(codes):
-    """By way of fp16, because SM80 has no FP8."""
-    codes = codes.to(tl.int32)
-    return tl.where(codes & 127 == 127, float("nan"), 256 * _from_half((codes & 128) << 8 | (codes & 127) << 7))
-
-
-@triton.jit
-def _e2m1(codes):
-    return 16384 * _from_half((codes & 8) << 12 | (codes & 7) << 9)
-
-
-@triton.jit
 def _scaled(values, exponents):
-    exponents = exponents.to(tl.int32)
-    factors = tl.where(exponents == 255, 0x7FC00000, tl.maximum(exponents << 23, 0x400000)).to(tl.float32, bitcast=True)
-    grouped = values.reshape(values.shape[0], values.shape[1] // GROUP, GROUP) * factors[:, :, None]
+    grouped = values.reshape(values.shape[0], values.shape[1] // GROUP, GROUP) * ue8m0_values(exponents)[:, :, None]
     return grouped.to(tl.bfloat16).reshape(values.shape)
 
 
@@ -64,8 +46,9 @@ def grouped_gemm_kernel(
             pairs = tl.load(w_rows + byte, column_inside & (byte < K // GROUP * (GROUP // 2)), 0).to(tl.int32)
             w_exponents = tl.load(w_scales + group, column_inside & (group < K // GROUP), 0)
             a_exponents = tl.load(a_scales + group // (A_GROUP // GROUP), row_inside & (group < K // GROUP), 0)
-            weights = _scaled(tl.interleave(_e2m1(pairs), _e2m1(pairs >> 4)), w_exponents)
-            total = tl.dot(_scaled(_e4m3(tl.load(a_rows + k, row_inside & (k < K), 0)), a_exponents), weights.T, total)
+            weights = _scaled(tl.interleave(e2m1_values(pairs), e2m1_values(pairs >> 4)), w_exponents)
+            activations = _scaled(e4m3_values(tl.load(a_rows + k, row_inside & (k < K), 0)), a_exponents)
+            total = tl.dot(activations, weights.T, total)
         tl.store(out + row * out_stride + column[None, :], total, row_inside & (column[None, :] < N))
 
 

@@ -2,6 +2,7 @@
 
 from floorline.kernels.grouped_gemm_fp8_fp4.ring import CHUNK, PANEL, PIECE, advance, place, take_back, uniform
 from floorline.kernels.grouped_gemm_fp8_fp4.schedule import count_tiles, find_tile
+from floorline.kernels.parts.registers import along
 from floorline.kernels.runtime.gluon import (
     async_arrive,
     async_load,
@@ -23,9 +24,8 @@ def _load_scales(scales, panel, source, step, steps):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, BYTES], [PANEL, 8, 1], [1, 1, 1], [2, 0, 1])
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0])
     target = reinterpret(scales, gl.uint8, [scales.shape[0] // PANEL, PANEL, COLUMNS, BYTES], PLAIN).index(panel)
-    ahead = step + gl.arange(0, PANEL, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
-    column = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
-    byte = gl.arange(0, BYTES, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
+    ahead = step + along(PANEL, 0, LAYOUT)
+    column, byte = along(8, 1, LAYOUT), along(BYTES, 2, LAYOUT)
     first = gl.multiple_of((column * steps + gl.minimum(ahead, steps - 1)) * BYTES, [BYTES, BYTES, BYTES])
     sources, apart = source + (first + byte), uniform(steps) * (8 * BYTES)
     for eight in gl.static_range(COLUMNS // 8):

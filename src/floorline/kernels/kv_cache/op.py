@@ -22,12 +22,6 @@ def _check(t: Any) -> None:
         raise ValueError(f"k: {tokens} tokens cannot fit in a cache with capacity {capacity}")
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    from floorline.kernels.kv_cache import portable
-
-    return portable.launches(problem, chosen, t)
-
-
 APPEND = Op(
     name="kv_cache_append",
     inputs={"k": "Tensor", "v": "Tensor", "counts": "Tensor?"},
@@ -37,6 +31,5 @@ APPEND = Op(
     results=lambda t: [(getattr(t, name).shape, getattr(t, name).dtype) for name in STATE],
     problem=lambda t: plan.Problem(t.k.shape[1], t.k.shape[2] * t.k.shape[3]),
     planner=plan,
-    launches=_launches,
     reference=reference.append,
 )

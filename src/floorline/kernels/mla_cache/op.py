@@ -41,12 +41,6 @@ def _check(t: Any) -> None:
         raise ValueError(f"cache: shape must be [pages, P, 528 or 288], got {list(t.cache.shape)}")
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    from floorline.kernels.mla_cache import portable
-
-    return portable.launches(problem, chosen, t)
-
-
 _OP = Op(
     name="store_mla_kv",
     inputs={"kv": "Tensor", "slots": "Tensor"},
@@ -56,7 +50,6 @@ _OP = Op(
     results=lambda t: [(t.cache.shape, torch.uint8)],
     problem=lambda t: plan.Problem(t.kv.shape[0]),
     planner=plan,
-    launches=_launches,
     reference=lambda t: reference.store(t.kv, t.cache, t.slots, t.layout),
 )
 _OP.labels = _OP.names  # the caller knows its output as `cache`, not as `out`

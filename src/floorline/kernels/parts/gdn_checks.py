@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from floorline.kernels.runtime.slot import FLOATS, require_number
+from floorline.kernels.runtime.slot import FLOATS, INDICES, require_number
 
 
 def check_tokens(t: Any, max_key_size: int) -> None:
@@ -27,7 +27,7 @@ def check_tokens(t: Any, max_key_size: int) -> None:
 
 def check_state_and_scale(t: Any, sequences: int) -> None:
     if t.state_indices:
-        t.state_indices.require([sequences], [torch.int32, torch.int64], packed=0)
+        t.state_indices.require([sequences], INDICES, packed=0)
     if t.state:
         rows = "slots" if t.state_indices else sequences
         t.state.require([rows, *t.v.shape[-2:], t.q.shape[-1]], [torch.float32], packed=3)

@@ -10,15 +10,18 @@ from floorline.kernels.runtime.gluon import gl, jit, mbarrier, tma_load
 
 
 @jit
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(made.index(i), count=ARRIVALS)
+    return made
+
+
+@jit
 def new_ring(source, STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
     """For the boxes of the TMA descriptor `source`."""
     buffers = gl.allocate_shared_memory(source.dtype, [STAGES] + source.block_shape, source.layout)  # noqa: RUF005
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=CONSUMERS)
-    return buffers, full, free
+    return buffers, new_barriers(STAGES, 1), new_barriers(STAGES, CONSUMERS)
 
 
 @jit

@@ -107,13 +107,17 @@ def _grouping(problem: Problem) -> tuple[int, int]:
     return group, held(group)
 
 
-def score(problem: Problem, plan: Plan, t: Any) -> Launch:
+def _scoring(problem: Problem, plan: Plan, t: Any) -> Launch:
     grid = (problem.length * programs_per_row(problem, plan), 1, 1)
     arguments = (*scoring_arguments(problem, t), plan.keys, *_grouping(problem))
     return Launch(qsa_stream_score_kernel, grid, arguments, {"num_warps": 4, "maxnreg": 128})
 
 
-def select(problem: Problem, plan: Plan, t: Any) -> Launch:
+def _selecting(problem: Problem, plan: Plan, t: Any) -> Launch:
     arguments = (*selecting_arguments(problem, t), *_grouping(problem))
     options = {"num_warps": 16, "maxnreg": 128, "launch_pdl": programs_per_row(problem, plan) > 0}
     return Launch(qsa_radix_select_kernel, (problem.length, 1, 1), arguments, options)
+
+
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
+    return [_scoring(problem, plan, t), _selecting(problem, plan, t)]

@@ -1,6 +1,5 @@
 """The public call."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,9 @@ from torch import Tensor
 
 from floorline.kernels.qsa_index_topk import plan, reference
 from floorline.kernels.runtime.dispatch import Op
+from floorline.kernels.runtime.slot import HALVES, INDICES
 
 MAX_BLOCKS = 2**28  # of a row's pages; positions are 32-bit
-_INDICES = (torch.int32, torch.int64)
 _INPUTS = ("q", "k_cache", "page_table", "context_lens")
 
 
@@ -45,7 +44,7 @@ def qsa_index_topk(
 
 
 def _check(t: Any) -> None:
-    t.q.require(["B", "H", "D"], [torch.bfloat16, torch.float16])
+    t.q.require(["B", "H", "D"], HALVES)
     batch, heads, size = t.q.shape
     if not (0 < heads <= plan.MAX_HEADS and 0 < size <= plan.MAX_HEAD_SIZE):
         raise ValueError(
@@ -54,10 +53,10 @@ def _check(t: Any) -> None:
     t.k_cache.require(["pages", "P", 1, size], [t.q.dtype])
     if (page_size := t.k_cache.shape[1]) == 0:
         raise ValueError("k_cache: a page must hold at least one block")
-    t.page_table.require([batch, "most pages"], _INDICES)
+    t.page_table.require([batch, "most pages"], INDICES)
     if (width := t.page_table.shape[1]) * page_size > MAX_BLOCKS:
         raise ValueError(f"page_table: a row may span {MAX_BLOCKS} blocks, not {width} pages of {page_size}")
-    t.context_lens.require([batch], _INDICES)
+    t.context_lens.require([batch], INDICES)
 
 
 def _problem(t: Any) -> plan.Problem:
@@ -78,11 +77,6 @@ def _trial(device: torch.device) -> Callable[[], Tensor]:
     return lambda: qsa_index_topk(q, cache, table, lengths)[..., None]  # each pick is compared by itself
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
-    return [kernels.score(problem, chosen, t), kernels.select(problem, chosen, t)]
-
-
 _OP = Op(
     name="qsa_index_topk",
     inputs=dict.fromkeys(_INPUTS, "Tensor"),
@@ -92,7 +86,6 @@ _OP = Op(
     results=lambda t: [((t.q.shape[0], plan.TOP), torch.int32)],
     problem=_problem,
     planner=plan,
-    launches=_launches,
     reference=lambda t: t.block_indices.copy_(reference.qsa_index_topk(**{name: getattr(t, name) for name in _INPUTS})),
     trial=_trial,
 )

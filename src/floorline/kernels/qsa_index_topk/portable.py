@@ -86,12 +86,16 @@ def qsa_select_kernel(workspace, context_lens, block_indices, out_stride, score_
             above_before, tied_before = above_before + tl.sum(above, 0), tied_before + tl.sum(tied, 0)
 
 
-def score(problem: Problem, plan: Plan, t: Any) -> Launch:
+def _scoring(problem: Problem, plan: Plan, t: Any) -> Launch:
     padded = (max(16, next_power_of_2(size)) for size in (problem.heads, problem.head_size))
     grid = (problem.length * programs_per_row(problem, plan), 1, 1)
     options = {"num_warps": 4, "num_stages": 2, "maxnreg": 255}
     return Launch(qsa_score_kernel, grid, (*scoring_arguments(problem, t), plan.keys, *padded), options)
 
 
-def select(problem: Problem, plan: Plan, t: Any) -> Launch:
+def _selecting(problem: Problem, plan: Plan, t: Any) -> Launch:
     return Launch(qsa_select_kernel, (problem.length, 1, 1), selecting_arguments(problem, t), {"num_warps": 16})
+
+
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
+    return [_scoring(problem, plan, t), _selecting(problem, plan, t)]

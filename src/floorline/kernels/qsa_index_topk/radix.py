@@ -7,6 +7,7 @@ atomics, and places come from a prefix sum, so the result does not depend on tim
 Gluon has no atomics on shared memory, so this memory is declared and reached in PTX. A tile has a row per thread.
 """
 
+from floorline.kernels.parts.registers import add
 from floorline.kernels.qsa_index_topk.addressing import TOP
 from floorline.kernels.runtime.gluon import barrier, gl, jit
 
@@ -36,11 +37,6 @@ _WARP_SCAN = gl.constexpr(
     + "".join(f" shfl.sync.up.b32 t|p, $0, {1 << i}, 0, -1; @p add.s32 $0, $0, t;" for i in range(5))
     + " }"
 )
-
-
-@jit
-def _add(x, y):
-    return x + y
 
 
 @jit
@@ -90,7 +86,7 @@ def _before(scratch, own):
 
 @jit
 def _each_before(scratch, counts):
-    return _before(scratch, gl.sum(counts, 1))[:, None] + gl.associative_scan(counts, 1, _add) - counts
+    return _before(scratch, gl.sum(counts, 1))[:, None] + gl.associative_scan(counts, 1, add) - counts
 
 
 @jit

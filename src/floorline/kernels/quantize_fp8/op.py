@@ -8,7 +8,6 @@ from torch import Tensor
 from floorline.kernels.formats.experts import ACTIVATION_GROUPS
 from floorline.kernels.quantize_fp8 import plan, reference
 from floorline.kernels.runtime.dispatch import Op, split_out
-from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.runtime.slot import FLOATS
 
 MAX_SIZE = 2**30  # of M and K
@@ -46,12 +45,6 @@ def _check(t: Any) -> None:
         raise ValueError(f"x: no dimension may exceed 2^30, nor their product 2^40, got {[m, k]}")
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
-    from floorline.kernels.quantize_fp8 import portable
-
-    return portable.launches(problem, chosen, t)
-
-
 def _reference(t: Any) -> None:
     a, a_scale = reference.quantize_activations_fp8(t.x, t.group_size)
     t.a.copy_(a)
@@ -67,6 +60,5 @@ _OP = Op(
     results=lambda t: [(t.x.shape, torch.float8_e4m3fn), ((t.x.shape[0], t.x.shape[1] // t.group_size), torch.uint8)],
     problem=lambda t: plan.Problem(*t.x.shape),
     planner=plan,
-    launches=_launches,
     reference=_reference,
 )

@@ -80,12 +80,6 @@ def _problem(t: Any) -> plan.Problem:
     return plan.Problem(rows, t.x.shape[-1], t.x.dtype.itemsize, t.residual is not None)
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    from floorline.kernels.rmsnorm import portable
-
-    return portable.launches(problem, chosen, t)
-
-
 def _reference(t: Any) -> None:
     output = reference.rmsnorm(hidden_states=t.x, weight=t.weight, residual=t.residual, eps=t.eps)
     if t.return_residual:
@@ -103,6 +97,5 @@ _OP = Op(
     results=_results,
     problem=_problem,
     planner=plan,
-    launches=_launches,
     reference=_reference,
 )

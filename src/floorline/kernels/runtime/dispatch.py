@@ -5,6 +5,7 @@ Later ones look that work up, allocate, and hand addresses to the driver. Under 
 call goes through a registered custom op that writes into its outputs and takes the same path when it runs.
 """
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -34,6 +35,13 @@ def split_out(out: Any, count: int) -> tuple[Any, ...]:
     return given + (None,) * (count - len(given))
 
 
+def _launches_of_plan(problem: Any, plan: Any, slots: Any) -> Sequence[Launch]:
+    """From the `hopper.py` or `portable.py` beside the planner. Triton is not imported until then."""
+    family = type(plan).__module__.removesuffix(".plan")
+    kernels = importlib.import_module(f"{family}.{'hopper' if plan.implementation == 'hopper' else 'portable'}")
+    return kernels.launches(problem, plan, slots)
+
+
 @dataclass(eq=False)
 class Op:
     """A family's parts. Each function gets the inputs, outputs and options as attributes of one object."""
@@ -46,8 +54,8 @@ class Op:
     results: Callable[[Any], Sequence[Result]]  # slots or traced tensors -> each output's shape and dtype
     problem: Callable[[Any], Any]  # slots, outputs included -> the planner's Problem
     planner: ModuleType
-    launches: Callable[[Any, Any, Any], Sequence[Launch]]  # problem, plan, slots
     reference: Callable[[Any], object]  # tensors; fills the outputs
+    launches: Callable[[Any, Any, Any], Sequence[Launch]] = _launches_of_plan  # problem, plan, slots
     in_place: Callable[[Any], Mapping[str, str]] = lambda t: {}  # output -> the one input whose memory it may take over
     trial: Callable[[torch.device], Callable[[], Any]] | None = None  # a call that a hopper kernel is vetted on
 

@@ -10,7 +10,9 @@ from numbers import Real
 
 import torch
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
+INDICES = (torch.int32, torch.int64)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

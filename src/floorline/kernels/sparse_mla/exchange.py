@@ -14,6 +14,7 @@ a left and a right side of 256 channels.
 import math
 from typing import Any, NamedTuple
 
+from floorline.kernels.parts.ring import new_barriers
 from floorline.kernels.runtime.gluon import barrier, gl, jit, mbarrier
 from floorline.kernels.sparse_mla import plan
 from floorline.kernels.sparse_mla.results import HALF
@@ -38,10 +39,11 @@ class Shared(NamedTuple):
 
 
 @jit
-def barriers(COUNT: gl.constexpr, EVEN_ARRIVALS: gl.constexpr, ODD_ARRIVALS: gl.constexpr):
-    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(made.index(i), count=ODD_ARRIVALS if i % 2 else EVEN_ARRIVALS)
+def _by_side(LEFT_ARRIVALS: gl.constexpr, RIGHT_ARRIVALS: gl.constexpr):
+    """The barriers of two turns."""
+    made = gl.allocate_shared_memory(gl.int64, [4, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(4):
+        mbarrier.init(made.index(i), count=RIGHT_ARRIVALS if i % 2 else LEFT_ARRIVALS)
     return made
 
 
@@ -54,9 +56,9 @@ def new_shared(LEFT_ARRIVALS: gl.constexpr, RIGHT_ARRIVALS: gl.constexpr):
         gl.allocate_shared_memory(gl.float32, [3, TILE], PLAIN),
         gl.allocate_shared_memory(gl.float32, [4, TILE], PLAIN),
         gl.allocate_shared_memory(gl.int32, [4, 1], PLAIN),
-        barriers(4, LEFT_ARRIVALS, RIGHT_ARRIVALS),
-        barriers(4, 1, 1),
-        barriers(1, 1, 1).index(0),
+        _by_side(LEFT_ARRIVALS, RIGHT_ARRIVALS),
+        new_barriers(4, 1),
+        new_barriers(1, 1).index(0),
     )
 
 
@@ -99,14 +101,3 @@ def description(shared, turn):
     """Whether the step is its row's last, and whether it is FP8."""
     note = shared.notes.index(turn & 3).load(SCALAR).item()
     return note < 4, note % 2 == 1
-
-
-@jit
-def along(size: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
-    """0 to `size` along one of a tile's three axes."""
-    if AXIS == 0:
-        return gl.arange(0, size, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
-    elif AXIS == 1:
-        return gl.arange(0, size, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
-    else:
-        return gl.arange(0, size, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from floorline.kernels.parts.ring import new_barriers
 from floorline.kernels.runtime.gluon import async_arrive, async_load, gl, jit, mbarrier
-from floorline.kernels.sparse_mla.exchange import SCALAR, TILE, arrive, barriers, describe, of, wait
+from floorline.kernels.sparse_mla.exchange import SCALAR, TILE, arrive, describe, of, wait
 from floorline.kernels.sparse_mla.lists import (
     Cache,
     counts_of,
@@ -48,8 +49,8 @@ def new_packets():
     return Packets(
         gl.allocate_shared_memory(gl.int32, [2, TILE, 32], gl.SwizzledSharedLayout(4, 1, 8, [1, 0])),
         gl.allocate_shared_memory(gl.int32, [2, TILE, 4], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
-        barriers(2, ARRIVALS + 1, ARRIVALS + 1),
-        barriers(2, 1, 1),
+        new_barriers(2, ARRIVALS + 1),
+        new_barriers(2, 1),
     )
 
 

@@ -11,6 +11,7 @@ took about 10 cycles an instruction.
 
 from typing import Any
 
+from floorline.kernels.parts.registers import along
 from floorline.kernels.runtime.gluon import (
     blocks,
     fence_async_shared,
@@ -20,7 +21,7 @@ from floorline.kernels.runtime.gluon import (
     wait_for_previous_kernel,
 )
 from floorline.kernels.runtime.launch import Launch
-from floorline.kernels.sparse_mla.exchange import SWIZZLED, TILE, along, new_shared
+from floorline.kernels.sparse_mla.exchange import SWIZZLED, TILE, new_shared
 from floorline.kernels.sparse_mla.feeds import ARRIVALS, gather, gather_codes, new_packets, prefetch_lists
 from floorline.kernels.sparse_mla.lists import (
     CACHE_VARYING,
@@ -128,7 +129,7 @@ def mla_overlapped_merge_kernel(
     merge_splits(out, out_stride, results, split, line, along(HALF, 2, LAYOUT))
 
 
-def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
+def _attending(problem: Problem, plan: Plan, t: Any) -> Launch:
     grid, options = (row_programs(problem, plan), head_tiles(problem, plan), plan.splits), {"num_warps": 4}
     target = t.output if plan.splits == 1 else partials(problem, plan, t)
     ends = (*(blocks(each, 1, TILE.value, HALF.value) for each in (t.q, target)), t.q, *t.q.strides[:2])
@@ -140,6 +141,10 @@ def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
     return Launch(mla_gather_kernel, grid, (*ends, boxes, *tokens, *results), options)
 
 
-def merge(problem: Problem, plan: Plan, t: Any) -> Launch:
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
+    if not problem.length:  # TMA describes no empty tensor
+        return []
+    if plan.splits == 1:
+        return [_attending(problem, plan, t)]
     options = {"num_warps": 4, "launch_pdl": True, "maxnreg": 168}
-    return Launch(mla_overlapped_merge_kernel, *merge_launch(problem, plan, t), options)
+    return [_attending(problem, plan, t), Launch(mla_overlapped_merge_kernel, *merge_launch(problem, plan, t), options)]

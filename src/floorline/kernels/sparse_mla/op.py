@@ -1,7 +1,6 @@
 """The public calls."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -167,13 +166,6 @@ def _trial(packed: bool, device: torch.device) -> Callable[[], Tensor]:
     return lambda: mixed_mla_decode(q, *caches, indices[:, -70:], indices, length4=length)
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    if not problem.length:  # TMA describes no empty tensor
-        return []
-    kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
-    return [kernels.attend(problem, chosen, t), *([kernels.merge(problem, chosen, t)] if chosen.splits > 1 else [])]
-
-
 def _fill(targets: tuple[Tensor | None, ...], results: tuple[Tensor, ...]) -> None:
     for target, result in zip(targets, results, strict=True):
         if target is not None:
@@ -198,7 +190,6 @@ _PREFILL = Op(
     results=lambda t: _results(t, t.return_lse, t.return_max_logits),
     problem=lambda t: _problem(t, [t.kv], [t.indices], [t.output, t.lse, t.max_logits]),
     planner=plan,
-    launches=_launches,
     reference=_prefill_reference,
     trial=functools.partial(_trial, False),
 )
@@ -214,7 +205,6 @@ _DECODE: Op = Op(
     results=lambda t: _results(t, t.return_lse),
     problem=lambda t: _problem(t, [t.cache8, t.cache4], [t.indices8, t.indices4], [t.output, t.lse]),
     planner=plan,
-    launches=_launches,
     reference=_decode_reference,
     trial=functools.partial(_trial, True),
 )

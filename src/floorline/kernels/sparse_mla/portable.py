@@ -146,7 +146,7 @@ def mla_merge_kernel(
     merge_splits(out, out_stride, results, split, line, channel)
 
 
-def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
+def _attending(problem: Problem, plan: Plan, t: Any) -> Launch:
     grid, options = (problem.length, head_tiles(problem, plan), plan.splits), {"num_warps": 8, "num_stages": 2}
     ends = (t.q, *t.q.strides[:2], t.output, t.output.strides[0])
     results = (scale_argument(t), *result_arguments(problem, plan, t), plan.heads, plan.keys)
@@ -157,5 +157,7 @@ def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
     return Launch(mla_prefill_kernel, grid, (*ends, t.kv, t.kv.strides[0], *entries, *results), options)
 
 
-def merge(problem: Problem, plan: Plan, t: Any) -> Launch:
-    return Launch(mla_merge_kernel, *merge_launch(problem, plan, t), {"num_warps": 8})
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
+    if plan.splits == 1:
+        return [_attending(problem, plan, t)]
+    return [_attending(problem, plan, t), Launch(mla_merge_kernel, *merge_launch(problem, plan, t), {"num_warps": 8})]

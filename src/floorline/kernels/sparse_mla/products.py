@@ -5,6 +5,7 @@ The leader also forms the scores and the softmax, and passes the weights to the 
 
 import triton.language as tl
 
+from floorline.kernels.parts.registers import halves
 from floorline.kernels.parts.weights import as_operand, empty_sums, product_layout, rescaled, weigh
 from floorline.kernels.runtime.gluon import (
     barrier,
@@ -179,11 +180,6 @@ def follow_in_place(out, shared, results):
 
 
 @jit
-def _halves(values):
-    return values.reshape(TILE, 2, values.shape[1] // 2).permute(0, 2, 1).split()
-
-
-@jit
 def follow_through_boxes(out, out_boxes, boxes, shared, results):
     """The right side of a result leaves through boxes of its own. A result takes 3,000 cycles to leave an SM, and the
     next row's keys then wait only for the left side."""
@@ -195,8 +191,8 @@ def follow_through_boxes(out, out_boxes, boxes, shared, results):
         tma_store_wait(0)
         tma_store(out, [row, head, 0], _as_block(of(shared.keys, turn, 0)))
         arrive(of(shared.free, turn, 1))
-        halves = _halves(_times(total, factor).to(gl.bfloat16))
-        pieces = _halves(halves[0]) + _halves(halves[1])
+        parts = halves(_times(total, factor).to(gl.bfloat16))
+        pieces = halves(parts[0]) + halves(parts[1])
         for i in gl.static_range(BOXES):
             boxes.index(i).store(pieces[i])
         fence_async_shared()

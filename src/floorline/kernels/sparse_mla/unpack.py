@@ -2,8 +2,9 @@
 
 import triton.language as tl
 
+from floorline.kernels.parts.registers import along
 from floorline.kernels.runtime.gluon import fence_async_shared, gl, jit, mbarrier
-from floorline.kernels.sparse_mla.exchange import TILE, along, arrive, description, of, wait
+from floorline.kernels.sparse_mla.exchange import TILE, arrive, description, of, wait
 from floorline.kernels.sparse_mla.results import HALF
 
 # (key, run, word). Eight neighbouring lanes have eight keys, which the swizzles send to different banks.
