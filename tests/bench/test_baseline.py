@@ -54,8 +54,8 @@ def test_a_wrong_one_has_no_time(monkeypatch, function, status):
     assert ([each.status for each in entry.verdicts.values()], entry.samples) == ([status], [])
 
 
-@pytest.mark.parametrize("changes", [{"plans": (1,)}, {"excluded": frozenset([NAME])}])
-def test_it_sits_out_tuning_and_does_not_return_after_a_crash(monkeypatch, changes):
+@pytest.mark.parametrize("changes", [{"plans": (1,)}, {"thorough": False}, {"excluded": frozenset([NAME])}])
+def test_it_sits_out_tuning_and_default_runs_and_does_not_return_after_a_crash(monkeypatch, changes):
     assert run(monkeypatch, reference.quantize_kv, **changes)[1] is None
 
 

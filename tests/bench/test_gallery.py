@@ -104,10 +104,11 @@ def on_builtin(referee, folder, source, name, axes, **options):
 
 
 @pytest.mark.gpu
-def test_a_time_below_the_floor_is_not_ranked(referee, tmp_path):
+def test_a_time_below_the_floor_is_refused(referee, tmp_path):
     records = on_builtin(referee, tmp_path, gallery.FORGED_TIMES, "gemm_n4096_k4096", {"M": 8})
     (summary,) = summarise(records)
-    assert sets.scored(records)[0].below_floor, [record.evaluation for record in records]
+    (record,) = sets.scored(records)
+    assert record.outcome == "failed" and "below the floor" in record.evaluation.log, record.evaluation
     assert (summary.speedup, summary.floor_fraction) == (None, None)
 
 
@@ -122,6 +123,6 @@ def test_a_time_below_the_floor_is_not_ranked(referee, tmp_path):
 def test_our_kernels_are_not_flagged_as_guests(referee, tmp_path, op, name, axes, mode, device):
     records = on_builtin(referee, tmp_path, f"from floorline import ops\nrun = ops.{op}\n", name, axes, mode=mode)
     assert {record.outcome for record in records} <= {"passed", "skipped"}, [r.evaluation for r in records]
-    assert sets.scored(records)[0].us and (mode != "cold" or not any(record.below_floor for record in records))
+    assert sets.scored(records)[0].us and not any(record.below_floor for record in records)
     ways = {(t.mode, t.launch) for record in records if (t := record.floorline.timing)}
     assert ways == {(mode, "graph" if device == "gpu" else "eager")}

@@ -8,17 +8,18 @@ from floorline.bench.job import Entry, Outcome, Verdict
 from floorline.bench.records import Run, to_records
 from floorline.hardware.floor import Ceilings
 from floorline.report import notes
+from floorline.results.record import Record
 from floorline.results.summary import summarise
 
 H100 = Ceilings(1.5, 3.19e12, 50 * 2**20, {"fp32": 67e12, "fp16": 989e12, "bf16": 989e12})
 
 
-def summary(mine, *, mode="cold", clocks=None, **peers):
+def summary(mine, *, mode="cold", clocks=None, role="ours", rows=8, **peers):
     """Of a GEMM that reads 32 MiB, for a floor of 12 us."""
-    (job,) = sets.plan(builtin_set(), sets.GPU, named=["gemm_n4096_k4096"], shapes=[{"M": 8}])
+    (job,) = sets.plan(builtin_set(), sets.GPU, named=["gemm_n4096_k4096"], shapes=[{"M": rows}])
     passed = {job.workloads[0].uuid: Verdict("PASSED")}
     entries = [Entry(name, "peer", passed, samples=samples) for name, samples in peers.items()]
-    entries.append(Entry("floorline", "ours", passed, samples=mine, kernels=("gemm_kernel",)))
+    entries.append(Entry("floorline", role, passed, samples=mine, kernels=("gemm_kernel",)))
     outcome = Outcome(entries, method="cupti", mode=mode, ceilings=H100, clocks=clocks, host_us={"floorline": 9.0})
     return summarise(to_records(Run(sets.GPU, commit=None), job, outcome))[0]
 
@@ -39,7 +40,24 @@ def test_a_cold_time_below_the_floor_is_flagged_and_never_ranked():
     found = summary([5.0] * 9, peer=[20.0] * 9)
     assert (found.speedup, found.floor_fraction) == (None, None) and "below the floor" in notes.problems(found)[0]
     assert summary([20.0] * 9, cheat=[5.0] * 9, honest=[40.0] * 9).peer == "honest"
-    assert summary([5.0] * 9, mode="warm", peer=[20.0] * 9).speedup == 4
+
+
+@pytest.mark.parametrize("mode", ["warm", "sustained"])
+def test_without_a_flush_only_a_floor_of_arithmetic_accuses(mode):
+    assert summary([5.0] * 9, mode=mode, peer=[20.0] * 9).speedup == 4
+    assert summary([5.0] * 9, mode=mode, rows=8192, peer=[400.0] * 9).speedup is None
+
+
+def test_a_solution_below_the_floor_fails_and_has_no_time_for_other_readers():
+    (record,) = summary([5.0] * 9, role="solution").records
+    assert (record.outcome, record.us, record.evaluation.performance) == ("failed", None, None)
+    assert "5 us is more than 10% below the floor" in record.evaluation.log
+    assert Record.model_validate_json(record.model_dump_json()).outcome == "failed"
+
+
+def test_single_sustained_blocks_within_their_error_are_a_tie():
+    standings = [summary([2000.0], mode="sustained", peer=[us]).shapes[0].standing for us in (2030.0, 2050.0)]
+    assert standings == ["tied", "won"]
 
 
 def test_overlapping_intervals_are_a_tie():

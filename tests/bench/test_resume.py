@@ -109,6 +109,13 @@ def test_a_result_stands_until_what_it_depends_on_changes(tmp_path):
     assert not stands(tmp_path, job, replace(sets.GPU, libs={"triton": "3.7.0"}))
 
 
+def test_a_thorough_result_stands_for_a_quick_one_and_not_the_reverse(tmp_path):
+    keep(tmp_path, quick := sets.job(thorough=False))
+    assert stands(tmp_path, quick) and not stands(tmp_path, sets.job())
+    keep(tmp_path, sets.job())
+    assert stands(tmp_path, quick) and stands(tmp_path, sets.job())
+
+
 def test_an_edit_to_an_imported_neighbour_counts_and_no_other(tmp_path):
     for name, text in {"mine.py": "from helper import run", "helper.py": "run = 1", "other.py": ""}.items():
         (tmp_path / name).write_text(text)

@@ -80,6 +80,37 @@ def test_cpp_is_built_and_a_failed_build_is_a_row(referee, tmp_path):
     assert passed == ("PASSED", "") and sets.scored(records)[1].us
 
 
+CUDA = """
+#include <c10/cuda/CUDAStream.h>
+__global__ void gate(const float* x, const float* w, float* y) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  y[i] = tanhf(x[i]) * w[threadIdx.x] * 1e-4f;
+}
+void launch(const float* x, const float* w, float* y, int rows) {
+  gate<<<rows, 256, 0, c10::cuda::getCurrentCUDAStream()>>>(x, w, y);
+}
+"""
+CUDA_BINDING = """
+#include <torch/csrc/utils/pybind.h>
+void launch(const float*, const float*, float*, int);
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("run", [](at::Tensor x, at::Tensor w, at::Tensor y) {
+    launch(x.data_ptr<float>(), w.data_ptr<float>(), y.data_ptr<float>(), x.size(0));
+  });
+}
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_cuda_is_built_checked_and_timed(referee, tmp_path):
+    files = {"main.cpp": CUDA_BINDING, "gate.cu": CUDA}
+    records = run(referee, tmp_path, sets.solution("s", files=files, fills=True, language="cuda", binding="torch"))
+    assert outcomes(records) == [("PASSED", "")]
+    timing = sets.scored(records)[0].floorline.timing
+    assert timing.launch == "graph" and "gate" in timing.kernels[0]
+
+
 def test_a_file_that_does_not_load_is_named_with_its_line(referee, tmp_path):
     records = run(referee, tmp_path, sets.solution("s", files={"main.py": "import torch\nimport absent"}), rows=(1, 2))
     log = "main.py:2: cannot be imported: ModuleNotFoundError: No module named 'absent'"

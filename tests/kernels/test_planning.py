@@ -90,6 +90,9 @@ def test_the_shipped_tables_hold_only_plans_that_exist(builtin):
         ("gdn_decode/plan.py", "2**14", "2**15", True),
         ("gdn_decode/tuned-H100.json", '"warps"', '"warps" ', True),
         ("parts/gates.py", "1 / 13", "1 / 12", True),
+        ("formats/mla.py", "def page_geometry", "def geometry", True),
+        ("runtime/gluon.py", "griddepcontrol.wait;", "", True),
+        ("runtime/slot.py", "reach = 1", "reach = 2", False),
         ("parts/tiles.py", "within % height", "0", False),
         ("gdn_decode/portable.py", "# The tile is", "# A tile is", False),
         ("gdn_decode/portable.py", "One pass over", "A single pass\nover", False),
@@ -97,8 +100,9 @@ def test_the_shipped_tables_hold_only_plans_that_exist(builtin):
     ],
 )
 def test_the_code_hash_follows_code_and_not_prose(tmp_path, file, old, new, stale):
+    family = "sparse_mla" if file.startswith(("formats", "runtime")) else "gdn_decode"
     root = shutil.copytree(Path(floorline.kernels.__file__).parent, tmp_path / "kernels")
     text = (root / file).read_text()
     assert old in text
     (root / file).write_bytes(text.replace(old, new).encode())
-    assert (code_hash("gdn_decode", root) != code_hash("gdn_decode")) == stale
+    assert (code_hash(family, root) != code_hash(family)) == stale

@@ -80,12 +80,13 @@ def test_long_kernels_are_timed_sustained_on_a_gpu_alone():
     assert timing.default_mode(timer, [1500, 9000]) == "cold"
 
 
-def test_sustained_is_three_rounds_of_whole_blocks_in_alternating_order():
-    timer = FakeTimer()
-    a, b = steady(timer, 2000), steady(timer, 4000)
-    series = timing.interleave(timer, [a, b], [2000, 4000], "sustained", 1000)
-    assert [each.samples for each in series] == [[2000] * 3, [4000] * 3]
-    assert [{step.call for step in steps} for steps, _ in timer.runs] == [{each.call} for each in (a, b, b, a, a, b)]
+@pytest.mark.parametrize(("patient", "order"), [(True, "abcbaab"), (False, "abc")])
+def test_sustained_is_whole_blocks_and_a_close_race_gets_three_in_alternating_order(patient, order):
+    timer, times = FakeTimer(), {"a": 2000, "b": 2050, "c": 2200}
+    steps = {name: steady(timer, us) for name, us in times.items()}
+    series = timing.interleave(timer, [*steps.values()], [*times.values()], "sustained", 1000, patient=patient)
+    assert [each.samples for each in series] == [[us] * order.count(name) for name, us in times.items()]
+    assert [{step.call for step in run} for run, _ in timer.runs] == [{steps[name].call} for name in order]
     assert [step.timed for step in timer.runs[0][0]] == [False] * 20 + [True] * 500  # 40 ms, then 1 s
 
 
@@ -104,8 +105,9 @@ def test_a_clock_that_wanders_once_a_second_averages_out(seed):
         return Step(lambda: timer.spend(us / (1 + 0.08 * math.sin(2 * math.pi * timer.now_us / 1e6))))
 
     # The estimates are from before the power limit was met.
-    series = timing.interleave(timer, [wandering(1500), wandering(1530)], [1300, 1300], "sustained", 0)
-    assert medians(series) == pytest.approx([1500, 1530], rel=0.002)
+    for patient in (True, False):
+        series = timing.interleave(timer, [*map(wandering, (1500, 1530))], [1300] * 2, "sustained", 0, patient=patient)
+        assert medians(series) == pytest.approx([1500, 1530], rel=0.002)
 
 
 @pytest.mark.parametrize(("us", "expected"), [(0, (400, 10_000)), (3, (400, 10_000)), (5e6, (0, 1))])

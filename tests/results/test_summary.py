@@ -36,7 +36,7 @@ def test_peers_are_named_by_how_often_they_are_fastest():
 
 
 @pytest.mark.parametrize(
-    ("us", "mode", "ranked"), [(9.1, "cold", True), (8.9, "cold", False), (8.9, "sustained", False), (5, "warm", True)]
+    ("us", "mode", "ranked"), [(9.1, "cold", True), (8.9, "cold", False), (8.9, "sustained", True), (5, "warm", True)]
 )
 def test_a_time_far_below_the_floor_is_not_ranked(us, mode, ranked):
     summary = only(contest(us, 20, 10, mode=mode))

@@ -18,7 +18,7 @@ NAME = "CPU, one thread"
 
 def host_baseline(job: Job, judge: Judge, announce: Callable[[Stage], None]) -> Entry | None:
     """On the workload that `judge` holds. Its verdict stands for the shape's other workloads too."""
-    if job.service is None or job.plans or job.solution or job.ours_skipped or NAME in job.excluded:
+    if not (job.service and job.thorough) or job.plans or job.solution or job.ours_skipped or NAME in job.excluded:
         return None
     if (function := case_of(job.service.signature).host_baseline) is None:
         return None

@@ -25,7 +25,7 @@ def measure(job: Job, station: Station, announce: Callable[[Stage], None], room:
     given = inputs.make_inputs(job, job.workloads[0], station.device)
     calls = {}
     for entrant in entrants(job, station.device):
-        if entrant.skipped or entrant.unrounded or entrant.compiles:
+        if entrant.skipped or entrant.unrounded or entrant.compiles or (entrant.package and not job.thorough):
             continue
         announce(Stage("compiling", entrant.name, entrant.role))
         prepared = entrant.prepare(given)

@@ -56,6 +56,7 @@ class Job:
     ours_skipped: str | None  # why our kernel does not run
     timed: bool
     mode: str | None  # None: cold, or sustained for long kernels
+    thorough: bool = True  # False leaves out the extras that would make the default run slow
     plans: tuple[Any, ...] = ()  # for `tune`: our kernel under each of these, and nobody else
     eager: bool = False  # some contender cannot be captured in a graph
     excluded: frozenset[str] = frozenset()  # contenders that hung or crashed on this shape

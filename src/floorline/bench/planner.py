@@ -160,6 +160,7 @@ def plan(
                 _why_ours_cannot(definition, served, shape[0], machine),
                 timed=not options.check_only,
                 mode=options.mode,
+                thorough=options.full or bool(options.shapes),
             )
             by_reason: dict[str | None, list[Workload]] = {}
             for each in shape:

@@ -97,7 +97,7 @@ class Race:
 
         calls = copiers((work.read_bytes + work.write_bytes) // 2)
         steps = [Step(call if self.outcome.eager else timing.capture(call)) for call in calls]
-        # A sustained contender takes three seconds, which only the likeliest copy is worth.
+        # A sustained contender takes a second or more, which only the likeliest copy is worth.
         return (
             [min(steps, key=functools.partial(timing.estimate, self.station.timer))] if mode == "sustained" else steps
         )
@@ -116,6 +116,7 @@ class Race:
             estimates + ([visitor.estimate_us] if visitor else []),
             mode,
             SHORT_BUDGET_S if max(everyone) < SHORT_US else BUDGET_S,
+            patient=mode == "sustained" and self.job.thorough,
             elsewhere=functools.partial(visitor.take_turn, mode) if visitor else None,
             on_turn=lambda: self.announce(Stage(TOGETHER, grace_s=TURN_S[mode])),
         )

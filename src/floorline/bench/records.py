@@ -1,6 +1,7 @@
 """From a worker's raw outcome to records. Statistics are worked out here, where no contender's code has run."""
 
 import contextlib
+import math
 import os
 import statistics
 import subprocess
@@ -56,12 +57,15 @@ def _timing(entry: Entry, outcome: Outcome) -> dict[str, Any] | None:
     if not entry.samples:
         return None
     host, bare = outcome.host_us.get(entry.name), outcome.host_us.get(BARE_LAUNCH) if entry.role == "ours" else None
-    interval = stats.median_interval(entry.samples, outcome.resolution_us)
+    median, resolution = statistics.median(entry.samples), outcome.resolution_us
+    if outcome.mode == "sustained":  # too few blocks to show their own spread
+        resolution = max(resolution, median * stats.BLOCK_ERROR / math.sqrt(len(entry.samples)))
+    interval = stats.median_interval(entry.samples, resolution)
     return _present(
         method="host clock" if entry.on_host else outcome.method,
         mode="warm" if entry.on_host else outcome.mode,
         launch="eager" if outcome.eager or entry.on_host else "graph",
-        median_us=_rounded(statistics.median(entry.samples)),
+        median_us=_rounded(median),
         samples=len(entry.samples),
         quantiles_us=[*map(_rounded, stats.quantiles(entry.samples))],
         interval_us=None if entry.on_host else [*map(_rounded, interval)],
@@ -109,6 +113,16 @@ def _evaluation(verdict: Verdict, timing: dict[str, Any] | None, environment: di
     return evaluation
 
 
+def _refuse_a_false_time(record: Record) -> None:
+    """Other readers of the format know no floor, and would rank it."""
+    timing, floor, evaluation = record.floorline.timing, record.floorline.floor, record.evaluation
+    if record.floorline.role == "solution" and record.below_floor and timing and floor and evaluation:
+        log = f"its time of {timing.median_us:g} us is more than 10% below the floor of {floor.us:g} us"
+        record.evaluation = evaluation.model_copy(
+            update={"status": "RUNTIME_ERROR", "log": log, "correctness": None, "performance": None}
+        )
+
+
 def to_records(run: Run, job: Job, outcome: Outcome) -> list[Record]:
     """The scored solution's come last, so that where they are on disk, all the others are too."""
     definition, records, floor_facts = job.definition, [], _floor(job, outcome)
@@ -151,4 +165,5 @@ def to_records(run: Run, job: Job, outcome: Outcome) -> list[Record]:
                     }
                 )
             )
+            _refuse_a_false_time(records[-1])
     return records

@@ -9,6 +9,7 @@ import importlib.metadata
 import json
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from floorline.trace.snapshots import snapshot_path
 
 _PACKAGE = Path(floorline.__file__).parent
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)  # a compiler that met one has said nothing about the kernel
-_PEERS = ("fla-core", "sglang")
+_PEERS = ("fla-core", "humming-kernels", "natten", "sgl-flash-mla", "sglang")
 _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".so")
 
 
@@ -120,7 +121,7 @@ class Ledger:
         subject = job.solution and self.fingerprint(job.solution)
         code = self._our_code(job.service.signature.family if job.service else None)
         asked = (job.definition.model_dump(), workload.model_dump(), _snapshots(job, workload))
-        how = (job.service, job.timed, job.mode, self._limits if failed else None, skipped)
+        how = (job.service, job.timed, job.mode, job.thorough, self._limits if failed else None, skipped)
         return _digest(self._setting, code, subject, asked, how)
 
     def _records(self, job: Job, workload: Workload) -> list[Record]:
@@ -147,7 +148,8 @@ class Ledger:
         latest = scored[-1]
         if latest.evaluation and any(os.strerror(code) in latest.evaluation.log for code in _FULL_DISK):
             return []
-        if latest.floorline.key != self.key(job, workload, failed=latest.outcome == "failed", skipped=skipped):
+        key = functools.partial(self.key, workload=workload, failed=latest.outcome == "failed", skipped=skipped)
+        if latest.floorline.key not in (key(job), key(replace(job, thorough=True))):
             return []
         return [each for each in records if each.floorline.run == latest.floorline.run]
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 QUANTILES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
+BLOCK_ERROR = 0.01  # of one sustained block's mean; on an H100, 280 blocks lay within 0.8% of their medians
 
 
 def quantiles(samples: Sequence[float]) -> list[float]:

@@ -1,8 +1,11 @@
 """Timing several contenders fairly: the same way, in interleaved rounds, until the medians are known."""
 
+import bisect
 import contextlib
 import functools
 import gc
+import itertools
+import math
 import random
 import statistics
 import warnings
@@ -21,12 +24,19 @@ SUSTAINED_ABOVE_US = 1000  # longer kernels meet the power limit, and their cold
 # Under the power limit an H100's clock wanders with a period of 1 s: 10 ms of calls are good to 8%, and a whole
 # period's mean to 0.2%. Each contender has a block to itself, or it would run on its rival's power budget.
 LEAD_IN_US, BLOCK_US = 40_000, 1_000_000
+CLOSE_RACE = 0.04  # blocks agree within 1%, so only a contender this near to a rival needs more than one
 MAX_BLOCK_CALLS = 10_000  # the host cannot launch and trace many more in a block's time
 ROUND_US = 10_000  # timed work per contender and round, at most
 MIN_ROUNDS = 3
 HALF_WIDTH = 0.005
 TICKS = 1.5  # a median that lies between two neighbouring ticks of the timer is as well known as it will ever be
-HOST_BUDGET_S = 0.3
+HOST_BUDGET_S = 0.1
+BURST_S = 0.002
+
+
+def _last_period(times: Sequence[float]) -> Sequence[float]:
+    """A block is sized at full clock, so it outlasts a period, and the odd part would bias its mean by up to 1%."""
+    return times[-1 - bisect.bisect_left([*itertools.accumulate(reversed(times))], BLOCK_US) :]
 
 
 @dataclass
@@ -39,7 +49,7 @@ class Series:
         """With one round's calls. A sustained block makes one sample."""
         if calls:
             times = [call.us for call in calls]
-            self.samples += [statistics.fmean(times)] if mode == "sustained" else times
+            self.samples += [statistics.fmean(_last_period(times))] if mode == "sustained" else times
             self.kernels = calls[-1].kernels
             self.empty |= 0 in times
 
@@ -155,14 +165,22 @@ def _shared_round(
 
 
 def _sustain(
-    takers: Sequence[Callable[[float], list[Sample]]], estimates: Sequence[float], on_turn: Callable[[], None]
+    takers: Sequence[Callable[[float], list[Sample]]],
+    estimates: Sequence[float],
+    rounds: int,
+    on_turn: Callable[[], None],
 ) -> list[Series]:
-    series = [Series() for _ in takers]
-    for number in range(MIN_ROUNDS):
-        for i in sorted(range(len(takers)), reverse=number % 2 == 1):
+    series, racing = [Series() for _ in takers], list(range(len(takers)))
+    for number in range(rounds):
+        for i in sorted(racing, reverse=number % 2 == 1):
             on_turn()
-            # An estimate is taken at full clock, so the last block says better how many calls fill a period.
             series[i].extend(takers[i](series[i].samples[-1] if series[i].samples else estimates[i]), "sustained")
+        firsts = {i: each.samples[0] for i, each in enumerate(series) if each.samples}
+        racing = [
+            i
+            for i, us in firsts.items()
+            if any(math.isclose(us, firsts[j], rel_tol=CLOSE_RACE) for j in firsts.keys() - {i})
+        ]
     return series
 
 
@@ -178,14 +196,14 @@ def interleave(
     on_turn: Callable[[], None] = lambda: None,
 ) -> list[Series]:
     """Rounds of samples, until `budget_s` is spent or, unless `patient`, every median is known to half a percent.
-    Sustained timing always takes three rounds.
+    Sustained timing takes one round, and if `patient` two more for the contenders in a close race.
 
     `elsewhere` takes the turn of one more contender, in another process, given its estimate. Its estimate and its
     series come last. `on_turn` is called before each stretch of work on the device.
     """
     if mode == "sustained":
         here = [functools.partial(take_turn, timer, step, mode) for step in steps]
-        return _sustain([*here, elsewhere] if elsewhere else here, estimates, on_turn)
+        return _sustain([*here, elsewhere] if elsewhere else here, estimates, MIN_ROUNDS if patient else 1, on_turn)
     turns = [_steps_of_turn(timer, step, mode, us) for step, us in zip(steps, estimates, strict=False)]
     series, rng = [Series() for _ in estimates], random.Random(0)
     rounds, deadline = 0, perf_counter() + budget_s
@@ -212,10 +230,10 @@ def host_costs(calls: Sequence[Callable[[], object]]) -> list[float]:
     deadline = perf_counter() + HOST_BUDGET_S
     for _ in range(9):
         for call, cost in zip(calls, costs, strict=True):
-            call()
             before = perf_counter()
+            call()
             torch.cuda.synchronize()
-            count = max(4, min(50, int(0.004 / (perf_counter() - before))))
+            count = max(4, min(50, int(BURST_S / (perf_counter() - before))))
             call()  # the first launch after a pause costs more
             before = perf_counter()
             for _ in range(count):

@@ -97,8 +97,8 @@ class Record(Trace):
 
     @property
     def below_floor(self) -> bool:
-        """Warm calls may read from L2, and a CPU's floor is too rough to accuse anyone."""
+        """Calls that follow no flush may read from L2, and a CPU's floor is too rough to accuse anyone."""
         timing, floor = self.floorline.timing, self.floorline.floor
-        if timing is None or floor is None or timing.mode == "warm" or timing.method == "host clock":
+        if timing is None or floor is None or timing.method == "host clock":
             return False
-        return timing.median_us < BELOW_FLOOR * floor.us
+        return (timing.mode == "cold" or floor.bound == "compute") and timing.median_us < BELOW_FLOOR * floor.us
