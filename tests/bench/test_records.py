@@ -14,9 +14,10 @@ from floorline.results.summary import summarise
 H100 = Ceilings(1.5, 3.19e12, 50 * 2**20, {"fp32": 67e12, "fp16": 989e12, "bf16": 989e12})
 
 
-def summary(mine, *, mode="cold", clocks=None, role="ours", rows=8, **peers):
+def summary(mine, *, mode="cold", clocks=None, role="ours", rows=8, on=None, **peers):
     """Of a GEMM that reads 32 MiB, for a floor of 12 us."""
-    (job,) = sets.plan(builtin_set(), sets.GPU, named=["gemm_n4096_k4096"], shapes=[{"M": rows}])
+    name, axes = on or ("gemm_n4096_k4096", {"M": rows})
+    (job,) = sets.plan(builtin_set(), sets.GPU, named=[name], shapes=[axes])
     passed = {job.workloads[0].uuid: Verdict("PASSED")}
     entries = [Entry(name, "peer", passed, samples=samples) for name, samples in peers.items()]
     entries.append(Entry("floorline", role, passed, samples=mine, kernels=("gemm_kernel",)))
@@ -46,6 +47,14 @@ def test_a_cold_time_below_the_floor_is_flagged_and_never_ranked():
 def test_without_a_flush_only_a_floor_of_arithmetic_accuses(mode):
     assert summary([5.0] * 9, mode=mode, peer=[20.0] * 9).speedup == 4
     assert summary([5.0] * 9, mode=mode, rows=8192, peer=[400.0] * 9).speedup is None
+
+
+def test_a_tiny_kernel_may_undercut_the_latency_but_not_an_empty_launch():
+    records = [summary([us] * 9, on=("rmsnorm_h4096", {"batch_size": 1})).records[0] for us in (1.15, 0.8)]
+    assert [(each.floorline.floor.bound, each.below_floor) for each in records] == [
+        ("latency", False),
+        ("latency", True),
+    ]
 
 
 def test_a_solution_below_the_floor_fails_and_has_no_time_for_other_readers():

@@ -108,11 +108,12 @@ def test_a_group_that_is_not_finite_unpacks_as_nan(format):
     ]
 
 
-def test_storing_compiles_whole():
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_storing_compiles_whole(backend):
     kv, slots = torch.randn(2, 512, device=DEVICE), torch.tensor([1, 0], device=DEVICE)
     cache = torch.zeros(1, 2, 288, dtype=torch.uint8, device=DEVICE)
     with kernel():
-        torch.compile(ops.store_mla_kv, fullgraph=True, backend="aot_eager")(kv, cache, slots)
+        torch.compile(ops.store_mla_kv, fullgraph=True, backend=backend)(kv, cache, slots)
     assert torch.equal(cache[0], ops.pack_mla_kv(kv.flip(0), "fp4"))
 
 

@@ -77,7 +77,7 @@ def test_a_misaligned_address_after_an_aligned_one(example):
 
 def test_the_same_call_gives_the_same_bits(example):
     first = run(example, example.arguments())
-    for _ in range(50 if DEVICE.type == "cuda" else 1):
+    for _ in range(200 if DEVICE.type == "cuda" else 1):
         assert identical(run(example, example.arguments()), first)
 
 
