@@ -42,7 +42,8 @@ def test_rounding_and_saturation():
         448,
         -448,
     ]
-    assert numbers.up2(torch.tensor([0, 1, 1 + 2**-23, -3])).tolist() == [2.0**-127, 1, 2, 4]
+    rounded_up = numbers.decode_ue8m0(numbers.encode_ue8m0(torch.tensor([0, 1, 1 + 2**-23, -3])))
+    assert rounded_up.tolist() == [2.0**-127, 1, 2, 4]
 
 
 @each_format

@@ -4,7 +4,7 @@
     activations   e4m3                   32 or 128    up2(max(amax, 1e-4) / 448)
     weights       e2m1, two to a byte    32           up2(max(amax, 1e-4) / 6)
 
-A group that holds NaN or an infinity gets the scale NaN.
+up2 rounds up to a power of two. A group that holds NaN or an infinity gets the scale NaN.
 """
 
 import torch

@@ -5,7 +5,7 @@
     fp4     e2m1, in pairs   16     e4m3, clamp(amax / 6, 2^-9, 448)       256 + 32
 
 A page of P tokens is uint8 [P, bytes of a token] in either layout. `interleaved` keeps each token's scales behind its
-codes. `split` has all the codes, and then all the scales.
+codes. `split` has all the codes, and then all the scales. up2 rounds up to a power of two.
 """
 
 import torch

@@ -34,11 +34,6 @@ def decode_ue8m0(codes: Tensor) -> Tensor:
     return bits.view(torch.float32).masked_fill(codes == 255, torch.nan)
 
 
-def up2(values: Tensor) -> Tensor:
-    """Each magnitude, rounded up to a power of two."""
-    return decode_ue8m0(encode_ue8m0(values))
-
-
 def encode_e2m1(values: Tensor) -> Tensor:
     """[..., 2n] to [..., n]. Rounds to nearest, ties to the even code, and saturates. NaN becomes 0."""
     size = values.float().abs()
