@@ -1,7 +1,7 @@
 """What the parent and the workers say to each other."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,7 @@ class Job:
     ours_skipped: str | None  # why our kernel does not run
     timed: bool
     mode: str | None  # None: cold, or sustained for long kernels
+    _: KW_ONLY
     thorough: bool = True  # False leaves out the extras that would make the default run slow
     plans: tuple[Any, ...] = ()  # for `tune`: our kernel under each of these, and nobody else
     eager: bool = False  # some contender cannot be captured in a graph

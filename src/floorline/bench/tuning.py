@@ -131,7 +131,9 @@ def _race(worker: Worker, contest: Contest) -> None:
     service = serve(definition, {})
     if not isinstance(service, Service):
         raise InputError(f"--shape for {contest.definition}: {service}")
-    job = Job(definition, (workload,), None, service, {workload.uuid: ()}, None, None, True, None, (*plans.values(),))
+    job = Job(
+        definition, (workload,), None, service, {workload.uuid: ()}, None, None, True, None, plans=(*plans.values(),)
+    )
     for entry in see_through(worker, job).entries if plans else ():
         if entry.samples:
             contest.times_us[plans[entry.name]] = statistics.median(entry.samples)
