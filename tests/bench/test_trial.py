@@ -62,9 +62,10 @@ def test_only_a_right_peer_gets_a_time(race):
     assert (outcome.method, outcome.mode) == ("cupti", "cold")
 
 
-def test_long_kernels_get_three_sustained_samples(race):
-    outcome, entries = race(a=(4000, right), b=(5000, right))
-    assert (outcome.mode, entries["a"].samples, entries["b"].samples) == ("sustained", [4000] * 3, [5000] * 3)
+def test_long_kernels_get_a_sustained_sample_and_close_rivals_three(race):
+    outcome, entries = race(a=(4000, right), b=(4100, right), c=(5000, right))
+    assert outcome.mode == "sustained"
+    assert [entries[name].samples for name in "abc"] == [[4000] * 3, [4100] * 3, [5000]]
 
 
 def test_a_peers_own_layout_is_converted_for_the_check_alone(race):
