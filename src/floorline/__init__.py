@@ -5,11 +5,11 @@ from types import ModuleType
 
 __version__ = "0.1.0"
 
-_PUBLIC_MODULES = ("fusion", "memory", "ops")
+__all__ = ["fusion", "memory", "ops"]
 
 
 def __getattr__(name: str) -> ModuleType:
     # Imported on first use: `ops` loads torch, which most commands do not need.
-    if name in _PUBLIC_MODULES:
+    if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,13 +10,12 @@ from floorline.results import store
 @pytest.fixture
 def no_recorded_run(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "RECORDED", tmp_path / "builtin")
-    monkeypatch.setattr(store, "RECORDED_PUBLISHED", tmp_path / "published")
 
 
 @pytest.fixture
 def recorded_run(no_recorded_run):
     save(store.RECORDED, mixed())
-    save(store.RECORDED_PUBLISHED, contest(10, 30, 5, name="outside"))
+    save(store.RECORDED.with_name("published"), contest(10, 30, 5, name="outside"))
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from unittest import mock
 from floorline.cli.main import main
 from floorline.results.record import Record
 
-H100 = "NVIDIA H100 80GB HBM3"
+H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
 
 # Each means something to HTML, matplotlib, Markdown, a spreadsheet, rich, a file system or a terminal.
 AWKWARD = (

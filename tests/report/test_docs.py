@@ -1,7 +1,10 @@
+import re
+
 import pytest
-from report.made import AWKWARD, awkward, contest, record
+from report.made import AWKWARD, H200, awkward, contest, peer, record, save
 from support.paths import ROOT
 
+from floorline import ops
 from floorline.report import docs
 from floorline.results import store
 
@@ -26,10 +29,12 @@ def status(root, *options):
 def test_only_the_blocks_are_rewritten(root):
     assert (status(root, "--check"), "old" in (root / "README.md").read_text()) == (1, True)
     assert (status(root), status(root, "--check")) == (0, 0)
-    readme, performance = ((root / name).read_text() for name in docs.REQUIRED)
+    readme, performance, limits = ((root / name).read_text() for name in docs.REQUIRED)
     assert readme.startswith("Before headline.\n<!--") and readme.endswith("<!-- end -->\nAfter headline.\n")
-    assert "| beta | rival | 2/2 | 1.00 | **0.50** | 0.37 |\n" in readme
-    for text in ("| host us | bare launch us |", "Commit: abc123", "torch 2.11.0", "| outside | rival | 1/1 | 3.00 |"):
+    assert "| beta | rival | 1.00 | **0.50** | 0.37 | 2 | **1** |\n" in readme
+    assert "| gamma | rival | - | - | - | 1, **1 failed** | 0 |\n" in readme
+    assert "H100 80GB HBM3: 6 shapes of 4 built-in definitions, with torch 2.11.0" in limits
+    for text in ("| host us | bare launch us |", "abc123", "torch 2.11.0", "| outside | rival | 1/1 | 3.00 |"):
         assert text in performance
 
 
@@ -40,13 +45,47 @@ def test_an_edited_figure_and_a_new_result_are_both_caught(root):
     assert list(docs.outdated(root)) == [readme]
     status(root)
     store.append(store.RECORDED, contest(1, 2, name="omega"))
-    assert len(docs.outdated(root)) == 2
+    assert len(docs.outdated(root)) == 3
+
+
+def test_the_headline_pools_an_ops_shapes_and_marks_a_peer_that_is_no_rival(recorded_run):
+    for name, rival, times in [
+        ("rmsnorm_h4096", "torch.compile", (20, 40)),
+        ("fused_add_rmsnorm_h4096", "torch.compile autotuned", (10 / 8,)),
+        ("kv_int8_quantize", "PyTorch", (70,)),
+    ]:
+        for size, us in enumerate(times):
+            where = {"name": name, "axes": {"M": size}}
+            store.append(store.RECORDED, [record(10, **where), peer(us, rival, **where)])
+    assert {
+        "| rmsnorm | torch.compile | 1.00 | **0.12** | - | 3 | **1** |",
+        "| quantize_kv | PyTorch † | 7.00 | 7.00 | - | 1 | 0 |",
+    } <= set(docs.blocks()["headline"].splitlines())
+
+
+def test_every_row_of_the_headline_names_a_public_op():
+    headline = (ROOT / "README.md").read_text().partition("| op |")[2].partition("\n\n")[0]
+    names = re.findall(r"^\| (\w+)", headline, re.MULTILINE)
+    assert names and set(names) <= set(ops.__all__)
+
+
+def test_the_h200_has_a_section_only_once_it_is_recorded(root):
+    status(root)
+    pages = [root / "docs" / name for name in ("performance.md", "limits.md")]
+    assert not any("H200" in page.read_text() for page in pages)
+    save(store.RECORDED.with_name("h200"), contest(10, 15, 5, name="alpha", device=H200))
+    assert list(docs.outdated(root)) == pages
+    status(root)
+    performance, limits = (page.read_text() for page in pages)
+    section = performance.partition("## On an H200")[2]
+    assert "- Device: NVIDIA H200" in section and "| alpha | rival | 1/1 | 1.50 | 1.50 | 0.50 | 1 | 0 | 0 |" in section
+    assert "- NVIDIA H200: 1 shape of 1 built-in definition" in limits
 
 
 def test_shapes_that_the_run_lacks_are_named(root):
     store.append(store.RECORDED, [record(name="gemm_n4096_k4096", axes={"M": size}) for size in (8, 8191)])
     status(root)
-    for name in docs.REQUIRED:
+    for name in ("README.md", "docs/performance.md"):
         text = (root / name).read_text()
         assert "gemm_n4096_k4096 (42 of 43 shapes)" in text and " rmsnorm_h4096 (14 of 14 shapes)" in text
 
@@ -73,6 +112,7 @@ def test_bad_markers_change_no_file(root, capsys, text, cause):
     )
 
 
-def test_a_run_from_two_devices_is_refused(root, capsys):
-    store.append(store.RECORDED, awkward("L4"))
-    assert (status(root), "one device" in capsys.readouterr().err) == (2, True)
+@pytest.mark.parametrize("run", ["builtin", "published", "h200"])
+def test_a_run_from_another_device_is_refused(root, capsys, run):
+    store.append(store.RECORDED.with_name(run), awkward("L4"))
+    assert (status(root), "alone, but holds L4" in capsys.readouterr().err) == (2, True)

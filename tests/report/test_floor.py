@@ -1,10 +1,11 @@
 import json
 
 import pytest
-from report.made import run, write_set
+from report.made import H200, record, run, save, write_set
 from support.paths import shared
 
 from floorline.hardware.datasheet import GPUS
+from floorline.results import store
 
 GEMM, WEIGHTS = "gemm_n4096_k4096", 2 * 4096 * 4096
 
@@ -51,6 +52,11 @@ def test_the_recorded_ceilings_serve_their_own_gpu_alone(recorded_run):
     assert [each["sources"]["bandwidth"] for each in (h100, h200)] == ["recorded run", "datasheet"]
     assert "3,000 GB/s (recorded run)" in run("floor", GEMM, "M=1").out
     assert "3,350 GB/s (datasheet)" in run("floor", GEMM, "M=1", "--datasheet").out
+
+
+def test_a_recorded_h200_has_its_own_ceilings(recorded_run):
+    save(store.RECORDED.with_name("h200"), [record(floor_us=5, device=H200)])
+    assert floors(GEMM, "M=1", "--gpu", "H200")[0]["sources"]["bandwidth"] == "recorded run"
 
 
 def test_given_figures_win(recorded_run):

@@ -12,11 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from report.made import AWKWARD, awkward, contest, large, mixed, record, run, save, write_set
+from report.made import AWKWARD, H200, awkward, contest, large, mixed, peer, record, run, save, write_set
 
+from floorline.inert import printable, to_csv
 from floorline.report import markdown, page, sheet
 from floorline.report.roofline import roofline
-from floorline.report.text import printable
+from floorline.results import store
 from floorline.results.summary import summarise
 
 PARSER = MarkdownIt().enable(["table", "strikethrough"])
@@ -37,7 +38,7 @@ def test_markdown():
         "| gamma | rival | 0/1, **1 failed** | - | - | - | 0 | 0 | 0 |",
         "| beta | M=1 | 606.0 | 1009 | 500.0 |",
         "| 2 | passed | 10.00 | 20.00 | 2.00 | 5.00 | 0.50 | 15.5 | 20.5 |",
-        "- Commit: abc123",
+        "- Commit: unknown for 4 workloads; abc123 for 1 workload",
     } <= set(lines)
 
 
@@ -67,7 +68,7 @@ def test_names_stay_text_in_markdown_and_csv(text):
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "  =1"])
 def test_csv_formulas_are_inert_and_numbers_are_not_touched(text):
-    assert sheet.to_csv([[text, -1, None]]) == f"'{text},-1,\n"
+    assert to_csv([[text, -1, None]]) == f"'{text},-1,\n"
 
 
 def test_csv():
@@ -85,6 +86,18 @@ def test_the_page_is_self_contained_and_repeatable():
     text = page.page(summarise(large(3, 3)))
     assert all(link.startswith(("#", "data:")) for link in re.findall(r'(?:href="|src="|url\()(.*?)[")]', text))
     assert text == page.page(summarise(large(3, 3)))
+
+
+def test_the_pages_speedup_leaves_out_eager_pytorch_and_our_own_kernels():
+    def top(records):
+        text = page.page(summarise(records))
+        return re.search(r'<div class="tile"><b class="">(.*?)</b>(.*?)<', text).groups(), "easy, own." in text
+
+    easy = [record(10, name="easy"), peer(80, "PyTorch", name="easy")]
+    own = [record(10, name="own"), peer(40, "floorline bf16", name="own")]
+    assert top([*contest(10, 20), *easy, *own]) == (("2.00", "speedup over tuned peers"), True)
+    assert top(easy) == (("8.00", "speedup over the peer"), False)
+    assert top([*contest(10, 20), *easy, peer(90, name="easy")])[0][0] == "4.00"  # a rival ran, and was slower still
 
 
 def test_a_shape_at_its_floor_lies_on_the_roof_and_a_slower_one_under_it():
@@ -142,6 +155,7 @@ def test_standard_output_and_links(tmp_path):
         (("--csv", "a", "--markdown", "./a"), "both use"),
         (("--csv", "-", "--json"), "standard output"),
         (("--published",), "not both"),
+        (("--gpu", "H200"), "not both"),
         (("-k", "omega"), "'omega'"),
     ],
 )
@@ -163,6 +177,13 @@ def test_with_no_argument_the_recorded_runs(recorded_run):
     assert ("alpha" in run("report").out, "outside" in run("report", "--published").out) == (True, True)
 
 
+def test_the_run_of_another_gpu(recorded_run):
+    assert "no recorded run named 'h200'" in run("report", "--gpu", "H200").err
+    save(store.RECORDED.with_name("h200"), [record(device=H200)])
+    assert json.loads(run("report", "--gpu", "h200", "--json").out)["device"] == H200
+    assert "on H100 and H200 only" in run("report", "--gpu", "L4").err
+
+
 def test_without_a_recorded_run(no_recorded_run):
     done = run("report")
     assert (done.status, "no recorded run" in done.err) == (2, True)
@@ -172,7 +193,7 @@ def test_without_a_recorded_run(no_recorded_run):
 @pytest.mark.parametrize(
     ("command", "banned"),
     [
-        ("--help", "torch triton numpy matplotlib pydantic jinja2"),
+        ("--help", "torch triton numpy matplotlib pydantic jinja2 scipy"),
         ("shapes set --json", "torch triton matplotlib"),
         ("shapes set --out out", "torch triton"),
         ("shapes", "torch triton matplotlib"),

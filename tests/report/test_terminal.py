@@ -87,10 +87,27 @@ def test_what_qualifies_a_figure_is_said_only_when_it_holds(details, note):
     assert [note in " ".join(notes.method(each) + notes.problems(each)) for each in summaries] == [True, False]
 
 
-def test_where_modes_are_mixed_the_sustained_shapes_are_named():
-    cold, *sustained = (record(axes={"M": m}, mode="sustained" if m > 1 else "cold") for m in (1, 2, 3))
-    assert "Sustained: M=2; M=3." in notes.method(summarise([cold, *sustained])[0])
-    assert "Sustained: M=2; M=3." not in notes.method(summarise(sustained)[0])
+def test_where_shapes_are_timed_differently_each_says_how():
+    cold, sustained = record(axes={"M": 1}), record(axes={"M": 2}, mode="sustained")
+    eager, failed = record(axes={"M": 3}, launch="eager"), record(axes={"M": 4}, status="TIMEOUT")
+    (summary,) = summarise([cold, sustained, failed])
+    assert notes.method(summary) == ["Times are cold or sustained, by CUPTI (graph)."]
+    assert columns.figures(summary)[-1] == ("timed", ["cold", "sustained", "-"])
+    assert columns.timed(summarise([sustained, eager])[0]) == ["sustained, graph", "cold, eager"]
+    assert "timed" not in dict(columns.figures(summarise([sustained, failed])[0]))
+
+
+@pytest.mark.parametrize(
+    ("commits", "shown"),
+    [
+        (["abc", "abc"], "abc"),
+        (["abc+"], "abc with uncommitted changes"),
+        ([None, "abc", "abc"], "abc for 2 workloads; unknown for 1 workload"),
+    ],
+)
+def test_the_setting_accounts_for_every_workloads_commit(commits, shown):
+    records = [record(commit=commit, uuid=str(i)) for i, commit in enumerate(commits)]
+    assert notes.setting(summarise([*records, record(status=None, skipped="why")]))["Commit"] == shown
 
 
 def test_setting():

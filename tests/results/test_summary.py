@@ -122,3 +122,17 @@ def test_time_left_is_ranked_and_wins_do_not_offset_losses():
 def test_time_left_counts_each_workload_and_is_never_negative():
     records = [record(10, floor_us=4, uuid=uuid) for uuid in "abc"] + [record(95, floor_us=100, axes={"M": 2})]
     assert headroom.rank(summarise(records))[0].left_us == pytest.approx(18)
+
+
+@pytest.mark.parametrize(
+    ("peers", "short"),
+    [
+        (["Humming FP8 unsplit", "Humming bf16"], "Humming"),
+        (["FlashAttention-2, gathered", "cat and cuDNN", "cuDNN, joined"], "cuDNN or FlashAttention-2"),
+        (["cuBLAS + SGLang"], "cuBLAS + SGLang"),
+        (["my_cuDNN_clone"], "my_cuDNN_clone"),
+    ],
+)
+def test_short_names_give_each_library_once(peers, short):
+    contests = ([record(axes={"M": i}), peer(20, name, axes={"M": i})] for i, name in enumerate(peers))
+    assert only([each for records in contests for each in records]).short_peer == short

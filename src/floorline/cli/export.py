@@ -7,7 +7,8 @@ import typer
 
 from floorline.cli.options import Containing
 from floorline.cli.output import JsonFlag, print_json, warn
-from floorline.report.text import counted, printable
+from floorline.inert import printable
+from floorline.report.text import counted
 
 
 def command(

@@ -64,7 +64,7 @@ def command(
     }
     shape, trace_set = _axes(axes or []), load_set(folder, allow_outside_paths=True)
     definition = floor.find_definition(trace_set, name)
-    records = [] if datasheet else shipped.recorded(warn)
+    records = [] if datasheet else [record for gpu in chosen.values() for record in shipped.recorded_on(gpu, warn)]
     found = floor.estimate(definition, trace_set.workloads[definition.name], shape, [*chosen.values()], records, given)
     if as_json:
         print_json({"definition": definition.name, "floors": [each.as_json() for each in found]})

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from floorline.cli.output import console
-from floorline.report.text import printable
+from floorline.inert import printable
 
 
 @contextlib.contextmanager

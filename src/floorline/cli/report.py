@@ -10,10 +10,11 @@ import typer
 from floorline.cli.options import Containing, Verbose
 from floorline.cli.output import JsonFlag, console, print_json, warn
 from floorline.errors import InputError
-from floorline.report.text import printable
+from floorline.inert import printable
 
 if TYPE_CHECKING:
     from floorline.results.record import Record
+    from floorline.results.shipped import Run
 
 
 def show(records: list["Record"], *, as_json: bool, verbose: bool) -> None:
@@ -26,14 +27,22 @@ def show(records: list["Record"], *, as_json: bool, verbose: bool) -> None:
         print_results(console(), summary.summarise(records), verbose=verbose)
 
 
-def load_results(places: list[Path], containing: str | None, *, published: bool = False) -> list["Record"]:
+def load_results(places: list[Path], containing: str | None, run: "Run" = "builtin") -> list["Record"]:
     """With no places, a recorded run's."""
     from floorline.results import shipped, store
 
-    everything = store.read(places, warn) if places else shipped.require_recorded(warn, published=published)
+    everything = store.read(places, warn) if places else shipped.require_recorded(warn, run)
     if records := [record for record in everything if (containing or "") in record.definition]:
         return records
     raise InputError(f"no result's definition contains {containing!r} in {', '.join(map(str, places)) or 'recorded'}")
+
+
+def _recorded_run(published: bool, gpu: str | None) -> "Run":
+    from floorline.results.shipped import RUN_ON
+
+    if gpu is not None and gpu.upper() not in RUN_ON:
+        raise InputError(f"--gpu {gpu!r}: runs are recorded on {' and '.join(RUN_ON)} only")
+    return "published" if published else RUN_ON[(gpu or "H100").upper()]
 
 
 def _check_targets(targets: dict[str, Path], results: list[Path], as_json: bool) -> None:
@@ -73,6 +82,7 @@ def command(
     published: Annotated[
         bool, typer.Option("--published", help="The recorded H100 run of the published Trace files.")
     ] = False,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="The recorded run of the H100 or the H200.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown; - is standard output.")] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each contender and shape.")] = None,
@@ -80,11 +90,12 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Show saved results. With no argument, the recorded H100 run of the built-in set."""
-    if results and published:
-        raise InputError("give RESULTS or --published, not both")
+    sources = {"RESULTS": results, "--published": published, "--gpu": gpu}
+    if len(given := [name for name, value in sources.items() if value]) > 1:
+        raise InputError(f"give {given[0]} or {given[1]}, not both")
     targets = {form: path for form, path in {"html": html, "markdown": markdown, "csv": csv}.items() if path}
     _check_targets(targets, results or [], as_json)
-    records = load_results(results or [], containing, published=published)
+    records = load_results(results or [], containing, _recorded_run(published, gpu))
     if targets:
         _write(targets, records)
     if as_json or not targets:

@@ -8,7 +8,7 @@ import typer
 
 from floorline.cli.options import Containing, SetArgument, SkipBadLines, load_set
 from floorline.cli.output import JsonFlag, console, print_json
-from floorline.report.text import printable
+from floorline.inert import printable
 
 
 def command(

@@ -25,6 +25,14 @@ def host_cost(us: float | None) -> str:
     return f"{us:.1f}" if us else "-"
 
 
+def timed(summary: Summary) -> list[str]:
+    """For each shape, its mode or its launch, whichever differ between shapes. Empty if neither does."""
+    timings = [shape.subject.floorline.timing for shape in summary.shapes]
+    varying = [name for name in ("mode", "launch") if len({getattr(each, name) for each in timings if each}) > 1]
+    cells = [", ".join(getattr(each, name) for name in varying) if each else "-" for each in timings]
+    return cells if varying else []
+
+
 def figures(summary: Summary, *, bare_launch: bool = False) -> list[Column]:
     """Columns with nothing in them are left out."""
     shapes = summary.shapes
@@ -44,4 +52,5 @@ def figures(summary: Summary, *, bare_launch: bool = False) -> list[Column]:
     ]
     if bare_launch:
         found.append(("bare launch us", [host_cost(timing.bare_launch_us if timing else None) for timing in timings]))
-    return [(heading, cells) for heading, cells in found if set(cells) != {"-"}]
+    found.append(("timed", timed(summary)))
+    return [(heading, cells) for heading, cells in found if set(cells) - {"-"}]

@@ -1,4 +1,4 @@
-"""Rewrites the generated parts of README.md and docs/performance.md from the recorded runs.
+"""Rewrites the generated parts of README.md and the docs from the recorded runs.
 
 From the repository's root: `python -m floorline.report.docs [--check]`.
 """
@@ -10,15 +10,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from floorline.errors import InputError
+from floorline.hardware.datasheet import find_gpu
 from floorline.kernels import registry
-from floorline.report import files, markdown
+from floorline.report import files, markdown, notes
+from floorline.report.text import counted
 from floorline.results import shipped
 from floorline.results.summary import Summary, by_device, summarise
 
-# The blocks that each file must have. Any block may stand in either.
+# The blocks that each file must have. Any block may stand in any of them.
 REQUIRED = {
     "README.md": ("headline",),
-    "docs/performance.md": ("setting", "scoreboard", "definitions", "published"),
+    "docs/performance.md": ("setting", "scoreboard", "definitions", "published", "h200"),
+    "docs/limits.md": ("measured",),
+}
+# The headline's rows, where a signature's name is not its op's. Caches that have different peers get a row each.
+_OP_OF = {
+    "cached_block_causal_attention": "block_causal_attention",
+    "fused_add_rmsnorm": "rmsnorm",
+    "gqa_decode_int8": "gqa_decode, INT8",
+    "gqa_paged_decode": "gqa_decode, paged",
 }
 
 _OPENING = "<!-- generated:"
@@ -42,19 +52,50 @@ def _gaps(summaries: Sequence[Summary]) -> str:
     return f"\n\nNot recorded: {', '.join(gaps)}." if gaps else ""
 
 
+def _by_op(summaries: Sequence[Summary]) -> list[Summary]:
+    """The shapes of each op's definitions, pooled."""
+    ops = {each.name: _OP_OF.get(each.signature.name, each.signature.name) for each in registry.builtins()}
+    pooled: dict[str, Summary] = {}
+    for each in summaries:
+        op = ops.get(each.name, each.name)
+        pooled.setdefault(op, Summary(op, each.solution, each.device, [])).shapes.extend(each.shapes)
+    return [pooled[op] for op in sorted(pooled)]
+
+
+def _summaries(run: shipped.Run, gpu: str) -> list[Summary]:
+    """The prose around the tables names the GPU, so a run from any other is refused."""
+    found = summarise((shipped.require_recorded if run == "builtin" else shipped.recorded)(_refuse, run))
+    if others := [device for device in by_device(found) if find_gpu(device) is not find_gpu(gpu)]:
+        raise InputError(f"the recorded run {run!r} must come from an {gpu} alone, but holds {', '.join(others)}")
+    return found
+
+
+def _measured(summaries: Sequence[Summary]) -> str:
+    shapes = counted(sum(len(each.shapes) for each in summaries), "shape")
+    what = f"{shapes} of {counted(len(summaries), 'built-in definition')}"
+    return f"- {markdown.escape(summaries[0].device)}: {what}, with {markdown.escape(notes.versions(summaries))}"
+
+
+def _h200_section(summaries: Sequence[Summary]) -> str:
+    parts = [
+        "## On an H200",
+        "The default set: each definition's smallest, median and largest shape. No plan is tuned for this GPU.\n"
+        "`floorline report --gpu H200` prints every shape.",
+    ]
+    return "\n\n".join([*parts, markdown.setting(summaries), markdown.scoreboard(summaries)])
+
+
 def blocks() -> dict[str, str]:
-    builtin = summarise(shipped.require_recorded(_refuse))
-    published = summarise(shipped.recorded(_refuse, published=True))
-    if len(devices := by_device([*builtin, *published])) > 1:
-        raise InputError(f"the recorded runs must come from one device, but hold {', '.join(devices)}")
-    gaps = _gaps(builtin)
+    builtin, published = _summaries("builtin", "H100"), _summaries("published", "H100")
+    h200, gaps = _summaries("h200", "H200"), _gaps(builtin)
     return {
-        "headline": markdown.scoreboard(builtin, compact=True) + gaps,
+        "headline": markdown.headline(_by_op(builtin)) + gaps,
         "setting": markdown.setting(builtin),
         "scoreboard": markdown.scoreboard(builtin) + gaps,
-        "time-left": markdown.time_left(builtin),
         "definitions": markdown.definitions(builtin),
         "published": markdown.scoreboard(published) if published else "No run of the published files is recorded.",
+        "h200": _h200_section(h200) if h200 else "",
+        "measured": "\n".join(_measured(run) for run in (builtin, h200) if run),
     }
 
 
@@ -68,7 +109,8 @@ def _filled(path: Path, text: str, made: Mapping[str, str], required: Sequence[s
     for name in required:
         if name not in names:
             raise InputError(f"{path}: lacks `{_OPENING} {name} -->` and its `<!-- end -->`")
-    return _BLOCK.sub(lambda found: f"{_OPENING} {found[1]} -->\n\n{made[found[1]]}\n\n<!-- end -->", text)
+    blocks = {name: "\n\n".join(filter(None, (f"{_OPENING} {name} -->", made[name], "<!-- end -->"))) for name in names}
+    return _BLOCK.sub(lambda found: blocks[found[1]], text)
 
 
 def outdated(root: Path) -> dict[Path, str]:

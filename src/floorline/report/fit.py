@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from floorline.inert import printable
 from floorline.memory.result import Bound, Fit, Partition
-from floorline.report.text import printable
 
 _MAX_SETTING_LENGTH = 8192  # characters, in ONNX Runtime 1.32
 _TERMS = {

@@ -11,9 +11,10 @@ from floorline.bench.serving import Service, serve
 from floorline.errors import InputError, did_you_mean
 from floorline.hardware.datasheet import MIB, Gpu
 from floorline.hardware.floor import Ceilings, Work, floor
+from floorline.inert import printable
 from floorline.report.notes import shape_label
 from floorline.report.tables import add_row, table
-from floorline.report.text import microseconds, printable
+from floorline.report.text import microseconds
 from floorline.results.ceilings import Given, ceilings_of
 from floorline.results.record import Record
 from floorline.trace.models import AxisRules, Definition, Workload

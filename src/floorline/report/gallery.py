@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from floorline.errors import InputError
+from floorline.inert import to_csv
 from floorline.report import files
 from floorline.report.distribution import Distribution
 from floorline.report.histogram import MAX_BARS, histogram
-from floorline.report.sheet import to_csv
 from floorline.report.templating import render
 from floorline.storage import safe_name
 from floorline.trace.write import to_json

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from floorline.inert import printable
 from floorline.report import columns, notes
-from floorline.report.text import microseconds, printable, ratio
+from floorline.report.text import microseconds, ratio
 from floorline.results import headroom
 from floorline.results.summary import Summary, by_device, is_loss
 
@@ -43,22 +44,39 @@ def _title(summary: Summary) -> str:
     return escape(summary.name + whose) + " (stale)" * summary.stale
 
 
-def _checks(summary: Summary) -> str:
+def _trouble(summary: Summary) -> list[str]:
     counts = summary.counts
-    trouble = [_bold(f"{counts[word]} {word}", word == "failed") for word in ("failed", "skipped") if counts[word]]
-    return ", ".join([f"{counts['passed']}/{counts.total()}", *trouble])
+    return [_bold(f"{counts[word]} {word}", word == "failed") for word in ("failed", "skipped") if counts[word]]
 
 
-def scoreboard(summaries: Sequence[Summary], *, compact: bool = False) -> str:
-    headings = ["definition", "peer", "passed", "speedup", "worst", "of floor", "won", "tied", "lost"]
+def _checks(summary: Summary) -> str:
+    return ", ".join([f"{summary.counts['passed']}/{len(summary.records)}", *_trouble(summary)])
+
+
+def _scores(summary: Summary) -> list[str]:
+    return [_speedup(summary.speedup), _speedup(summary.worst_speedup), ratio(summary.floor_fraction)]
+
+
+def _lost(summary: Summary) -> str:
+    return _bold(str(lost := summary.standings["lost"]), lost)
+
+
+def scoreboard(summaries: Sequence[Summary]) -> str:
     rows = []
     for each in summaries:
-        standings = each.standings
-        scores = _speedup(each.speedup), _speedup(each.worst_speedup), ratio(each.floor_fraction)
-        tally = str(standings["won"]), str(standings["tied"]), _bold(str(standings["lost"]), standings["lost"])
-        rows.append([_title(each), escape(each.peer or "-"), _checks(each), *scores, *tally])
-    kept = len(headings) - 3 * compact
-    return _table(headings[:kept], (row[:kept] for row in rows), left=2)
+        tally = *(str(each.standings[word]) for word in ("won", "tied")), _lost(each)
+        rows.append([_title(each), escape(each.short_peer or "-"), _checks(each), *_scores(each), *tally])
+    return _table(["definition", "peer", "passed", "speedup", "worst", "of floor", "won", "tied", "lost"], rows, left=2)
+
+
+def headline(summaries: Sequence[Summary]) -> str:
+    """The scoreboard at its shortest. A dagger marks a peer that is no other library's tuned kernel."""
+    rows = []
+    for each in summaries:
+        peer = escape(each.short_peer or "-") + " †" * bool(each.peer and not each.has_rival)
+        shapes = ", ".join([str(len(each.shapes)), *_trouble(each)])
+        rows.append([_title(each), peer, *_scores(each), shapes, _lost(each)])
+    return _table(["op", "fastest peer", "speedup", "worst", "of floor", "shapes", "lost"], rows, left=2)
 
 
 def time_left(summaries: Sequence[Summary]) -> str:

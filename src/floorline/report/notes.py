@@ -1,10 +1,11 @@
 """What has to be said beside a definition's figures: the method, and everything that qualifies them."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 
+from floorline.report.text import counted
 from floorline.results.ceilings import measured
-from floorline.results.record import Record
+from floorline.results.record import Record, Timing
 from floorline.results.summary import Summary
 
 MAX_LISTED = 8  # notes of one kind
@@ -35,18 +36,43 @@ def _capped(notes: list[str]) -> list[str]:
 
 def problems(summary: Summary, *, whole_logs: bool = False) -> list[str]:
     """Failures, skips and times that cannot be true."""
-    failed, below, skipped = [], [], Counter[str]()
+    failed, below, skipped = [], Counter[str](), []
     for record in _all_records(summary):
         who = f"{record.solution} at {shape_label(record.workload.axes)}"
         if record.evaluation and record.outcome == "failed":
             log = record.evaluation.log
             failed.append(f"{who}: {record.evaluation.status}: {log if whole_logs else log.split(chr(10))[0][:300]}")
         elif record.floorline.skipped:
-            skipped[f"{record.solution} skipped: {record.floorline.skipped}"] += 1
+            skipped.append(f"{record.solution} skipped: {record.floorline.skipped}")
         elif record.below_floor:
-            below.append(f"{who} is more than 10% below the floor, so the count or the time is wrong; it is not ranked")
+            below[record.solution] += 1
+    impossible = [
+        f'{name} is more than 10% below the floor at {counted(count, "shape")}, marked "!" and not ranked: '
+        "the floor or the time is wrong"
+        for name, count in below.items()
+    ]
     stale = ["Stale: the installed kernels differ from the ones that were measured."] * summary.stale
-    return [*(failed if whole_logs else _capped(failed)), *_capped(below), *_capped(list(skipped)), *stale]
+    reasons = [*dict.fromkeys(skipped)]
+    return [*(failed if whole_logs else _capped(failed)), *_capped(impossible), *_capped(reasons), *stale]
+
+
+def _ways(timings: Iterable[Timing]) -> list[str]:
+    """A phrase for each timer."""
+    by_timer = defaultdict(list)
+    for timing in timings:
+        by_timer[timing.method].append(timing)
+    ways = []
+    for timer, each in by_timer.items():
+        modes, launches = (" or ".join(sorted({getattr(t, name) for t in each})) for name in ("mode", "launch"))
+        ways.append(
+            {
+                "cupti": f"{modes}, by CUPTI ({launches})",
+                "events": f"{modes}, by CUDA events ({launches}), which cannot resolve kernels of a few us",
+                "host clock": f"{modes}, on the CPU, beside the CPU's measured floor",
+                "unstated": "from another tool, which does not state its method",
+            }.get(timer, f"{modes}, by {timer} ({launches})")
+        )
+    return ways
 
 
 def method(summary: Summary) -> list[str]:
@@ -56,26 +82,14 @@ def method(summary: Summary) -> list[str]:
         notes.append("No GPU: floorline's kernel was checked in Triton's interpreter and has no time.")
     baselines = dict.fromkeys(record.solution for record in _all_records(summary) if _is_host_baseline(record))
     timings = (record.floorline.timing for record in _all_records(summary) if record.solution not in baselines)
-    ways = dict.fromkeys((t.mode, t.method, t.launch) for t in timings if t)
-    for mode, timer, launch in ways:
-        if timer == "host clock":
-            notes.append(f"Times are {mode}, on the CPU, beside the CPU's measured floor.")
-        elif timer == "events":
-            notes.append(f"Times are {mode}, by CUDA events ({launch}), which cannot resolve kernels of a few us.")
-        elif timer == "unstated":
-            notes.append("Times come from another tool, which does not state its method.")
-        else:
-            notes.append(f"Times are {mode}, by {timer.replace('cupti', 'CUPTI')} ({launch}).")
-    sustained = [shape for shape in summary.shapes if (t := shape.subject.floorline.timing) and t.mode == "sustained"]
-    if sustained and len({mode for mode, _, _ in ways}) > 1:
-        notes.append(f"Sustained: {'; '.join(shape_label(shape.axes) for shape in sustained)}.")
+    notes += [f"Times are {way}." for way in _ways(filter(None, timings))]
     notes += [f'"{name}" is one call on the host, by the host clock, and is never the peer.' for name in baselines]
     if names := dict.fromkeys(name for each in details for name in each.stand_ins):
         notes.append(f"Synthetic stand-ins replace the absent snapshots of {', '.join(names)}.")
     if any(each.reference == "floorline" for each in details):
         notes.append("Judged by floorline's reference.")
     if any(each.reconstructed for each in details):
-        notes.append("Shapes are reconstructed from serving code.")
+        notes.append("Shapes are reconstructed, not captured.")
     if any(each.clocks and each.clocks.processes > 2 for each in details):  # a run has two workers
         notes.append("Another process was using the GPU.")
     return notes
@@ -90,6 +104,16 @@ def _span(values: Sequence[object]) -> str:
     return " to ".join(dict.fromkeys(map(str, (*values[:1], *values[-1:]))))
 
 
+def _commits(records: Sequence[Record]) -> str:
+    """Each with its share of the workloads, unless one has them all. Empty if no record names any."""
+    counts = Counter(record.floorline.commit or "" for record in records if record.evaluation)
+    parts = []
+    for commit, count in counts.most_common() if any(counts) else ():
+        name = (commit.removesuffix("+") or "unknown") + " with uncommitted changes" * commit.endswith("+")
+        parts.append(name + f" for {counted(count, 'workload')}" * (len(counts) > 1))
+    return "; ".join(parts)
+
+
 def setting(summaries: Sequence[Summary]) -> dict[str, str]:
     """Where, when and with what one device's results were measured. What the records do not say is left out."""
     records = [record for each in summaries for record in each.records]
@@ -99,9 +123,9 @@ def setting(summaries: Sequence[Summary]) -> dict[str, str]:
     facts = {
         "Device": summaries[0].device,
         "Versions": versions(summaries),
-        "Commit": ", ".join(dict.fromkeys(r.floorline.commit for r in records if r.floorline.commit)),
+        "Commit": _commits(records),
         "Measured": _span(sorted(r.evaluation.timestamp[:10] for r in records if r.evaluation)),
-        "Timing": "; ".join(dict.fromkeys(f"{t.method}, {t.mode}, {t.launch}" for t in timings)),
+        "Timing": "; ".join(_ways(timings)),
         "Ceilings": f"{ceilings[0]:.2f} us latency, {ceilings[1] / 1e9:,.0f} GB/s" if ceilings else "",
         "SM clock": _span(sorted(each.sm_mhz for each in clocks)) + " MHz" if clocks else "",
         "Throttled by": ", ".join(sorted({reason for each in clocks for reason in each.throttled})),

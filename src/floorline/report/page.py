@@ -17,12 +17,16 @@ MAX_SHAPES = 10_000  # about 10 MB, which a browser still sorts and filters with
 
 
 def _device(summaries: Sequence[Summary], anchors: dict[int, str]) -> dict[str, Any]:
+    scored = [each for each in summaries if each.speedup]
+    rivalled = [each for each in scored if each.has_rival]  # the rest would flatter the mean
     return {
         "name": summaries[0].device,
         "summaries": summaries,
         "counts": sum((each.counts for each in summaries), Counter[str]()),
         "standings": sum((each.standings for each in summaries), Counter[str]()),
-        "speedup": geometric_mean(each.speedup for each in summaries),
+        "speedup": geometric_mean(each.speedup for each in rivalled or scored),
+        "rivalled": bool(rivalled),
+        "left_out": [each.name for each in scored if rivalled and not each.has_rival],
         "floor_fraction": geometric_mean(each.floor_fraction for each in summaries),
         "shapes": sum(len(each.shapes) for each in summaries),
         "roofline": roofline({anchors[id(each)]: each for each in summaries}),

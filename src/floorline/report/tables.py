@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from floorline.inert import printable
 from floorline.report import columns, notes
 from floorline.report.distribution import Distribution
-from floorline.report.text import counted, microseconds, printable, ratio
+from floorline.report.text import counted, microseconds, ratio
 from floorline.results.record import Record
 from floorline.results.summary import Summary, by_device, is_loss
 
@@ -78,7 +79,7 @@ def _scoreboard(summaries: Sequence[Summary]) -> Table:
             Text(str(each.counts[outcome]), style * bool(each.counts[outcome])) for outcome, style in _STYLES.items()
         ]
         scores = (_speedup(each.speedup), _speedup(each.worst_speedup), ratio(each.floor_fraction))
-        add_row(made, each.name + " (stale)" * each.stale, each.solution, each.peer or "-", *counts, *scores)
+        add_row(made, each.name + " (stale)" * each.stale, each.solution, each.short_peer or "-", *counts, *scores)
     return made
 
 

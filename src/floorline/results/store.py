@@ -16,9 +16,8 @@ from floorline.storage import safe_name
 from floorline.trace.read import MAX_FAULTS_SHOWN, Faults, files, validate
 from floorline.trace.write import to_json
 
-# The H100 run that ships in the package: the built-in set, and the published Trace files.
+# The H100's run of the built-in set. The other runs that ship in the package lie beside it: see `shipped`.
 RECORDED = Path(__file__).with_name("recorded") / "builtin"
-RECORDED_PUBLISHED = RECORDED.with_name("published")
 
 
 def prepare(folder: Path) -> None:

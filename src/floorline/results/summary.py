@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from floorline.kernels.codehash import code_hash
 from floorline.kernels.registry import FAMILIES
+from floorline.results import peers
 from floorline.results.record import FloorFacts, Record
 
 Standing = Literal["won", "tied", "lost"]
@@ -28,6 +29,10 @@ def quotient(above: float | None, below: float | None) -> float | None:
 def is_loss(speedup: float | None) -> bool:
     """Whether it shows as less than 1.00."""
     return speedup is not None and round(speedup, 2) < 1
+
+
+def _any_of(names: Iterable[str]) -> str | None:
+    return " or ".join(name for name, _ in Counter(names).most_common()) or None
 
 
 def _ranked_us(record: Record | None) -> float | None:
@@ -118,10 +123,24 @@ class Summary:
         return Counter(record.outcome for record in self.records)
 
     @property
+    def _fastest_peers(self) -> list[str]:
+        return [shape.peer.solution for shape in self.shapes if shape.peer]
+
+    @property
     def peer(self) -> str | None:
         """Those that were fastest on some shape, the most frequent first."""
-        wins = Counter(shape.peer.solution for shape in self.shapes if shape.peer)
-        return " or ".join(name for name, _ in wins.most_common()) or None
+        return _any_of(self._fastest_peers)
+
+    @property
+    def short_peer(self) -> str | None:
+        """The same, with each library named once."""
+        return _any_of(map(peers.short_name, self._fastest_peers))
+
+    @property
+    def has_rival(self) -> bool:
+        """Whether another library's tuned kernel was timed, be it the fastest peer or not."""
+        others = (record for shape in self.shapes for record in shape.others)
+        return any(r.floorline.role == "peer" and r.us and peers.is_rival(r.solution) for r in others)
 
     @property
     def speedup(self) -> float | None:
