@@ -7,6 +7,7 @@ import torch
 from floorline import ops
 from floorline.errors import InputError
 from floorline.hardware.device import H100
+from floorline.kernels import registry
 from floorline.kernels.gqa_decode import plan
 from floorline.kernels.runtime.scope import observe
 from floorline.memory import op_workspace
@@ -73,3 +74,9 @@ def test_the_largest_call_does_not_need_the_most():
 def test_bad_questions(op, axes, message):
     with pytest.raises(InputError, match=message):
         op_workspace(op, **axes)
+
+
+def test_a_family_whose_ops_have_different_axes_names_them():
+    builtin = next(each for each in registry.builtins() if each.signature.name == "mixed_mla_decode")
+    with pytest.raises(ValueError, match="name mixed_mla_decode or sparse_mla_prefill"):
+        op_workspace("sparse_mla", **builtin.constants, **builtin.workloads[0])

@@ -1,5 +1,6 @@
 """Published figures for common inference GPUs. Peaks are dense (no sparsity), at boost clock."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ def _plain(name: str) -> str:
     return re.sub(r"nvidia|tesla|[^a-z0-9]", "", name.lower())
 
 
+@functools.lru_cache  # every choice of a plan asks
 def find_gpu(name: str) -> Gpu | None:
     """The entry for a short name ("h100") or a driver's name ("NVIDIA H100 80GB HBM3"), if there is one."""
     return next((gpu for gpu in GPUS if _plain(name) in map(_plain, (gpu.name, *gpu.aliases))), None)

@@ -15,7 +15,7 @@ def op_workspace(op: str, *, gpu: str = "H100", **axes: int | range) -> int:
     signatures = [each for each in registry.signatures() if op in (each.family, each.name)]
     if not signatures:
         names = {name for each in registry.signatures() for name in (each.family, each.name)}
-        raise InputError(f"op: floorline has no op {op!r}{did_you_mean(op, names)}")
+        raise InputError(f"op: floorline has no op {op!r} with a workspace{did_you_mean(op, names)}")
     first, *others = known = list(signatures[0].axes)
     for name, size in axes.items():
         if name not in known:
@@ -32,10 +32,9 @@ def op_workspace(op: str, *, gpu: str = "H100", **axes: int | range) -> int:
     except KeyError as error:
         raise InputError(f"{error.args[0]}: {op} needs this axis") from None
     ends = {*lengths[: longest + 1], *lengths[-longest - 1 :]} if device.sm >= (8, 0) else set()
-    problems = (
-        problem
-        for length in ends
-        for signature in signatures
-        for problem in signature.problems({**fixed, first: length})
-    )
+    try:
+        problems = [p for length in ends for each in signatures for p in each.problems({**fixed, first: length})]
+    except KeyError:
+        names = " or ".join(each.name for each in signatures)
+        raise InputError(f"op: the ops of {op} have different axes; name {names}") from None
     return max((planner.workspace_bytes(each, planning.choose(planner, each, device)) for each in problems), default=0)
