@@ -12,10 +12,9 @@ import torch
 from torch.nn.functional import silu, softplus
 
 from floorline import ops
-from floorline.kernels.formats.experts import scaled
-from floorline.kernels.formats.numbers import decode_e2m1
 
 TOP_K, SCALE = 6, 1.5
+E2M1 = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]  # by code
 
 
 class Layer(NamedTuple):
@@ -50,6 +49,12 @@ def forward(layer, x):
     return (by_token * weights[..., None]).sum(1).to(x.dtype)
 
 
+def dequantized(w, w_scale):
+    codes = torch.stack([w & 15, w >> 4], -1).flatten(-2).long()
+    groups = torch.tensor(E2M1, device=w.device)[codes].unflatten(-1, (-1, 32))
+    return (groups * (w_scale.float() - 127).exp2()[..., None]).flatten(-2)
+
+
 def plain_forward(layer, x):
     """An expert at a time, on dequantised weights, rounding where `forward` does."""
 
@@ -57,7 +62,7 @@ def plain_forward(layer, x):
         groups = rows.float().unflatten(1, (-1, 32))
         scale = (groups.abs().amax(2, keepdim=True).clamp(min=1e-4).double() / 448).log2().ceil().exp2().float()
         rounded = ((groups / scale).to(torch.float8_e4m3fn).float() * scale).flatten(1)
-        return (rounded @ scaled(decode_e2m1(w), w_scale).T).bfloat16()
+        return (rounded @ dequantized(w, w_scale).T).bfloat16()
 
     scores = softplus(x.float() @ layer.router.float().T).sqrt()
     ids, total = (scores + layer.bias).topk(TOP_K).indices, torch.zeros_like(x, dtype=torch.float32)

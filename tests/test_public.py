@@ -80,6 +80,12 @@ def test_commands_and_options():
     assert [*options()] == pinned("floorline")
 
 
+def test_help_cuts_no_commands_summary_short(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    summaries = run("--help").out.partition("Commands:")[2]
+    assert "bench" in summaries and "..." not in summaries
+
+
 def paths_in(value, above=""):
     """Of every field of a JSON value, such as `definitions.shapes.us`."""
     if isinstance(value, list):

@@ -160,5 +160,9 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_BYTES + 1), ""), 1):
             if len(line) > MAX_DOCUMENT_BYTES:
                 raise InputError(f"{path}:{number}: the line is over the limit of {MAX_DOCUMENT_BYTES // 2**20} MiB")
+            if number == 1 and line.strip() == "[":
+                raise InputError(
+                    f"{path}:1: this is a JSON array; write one object on each line, as `jq -c '.[]'` does"
+                )
             if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` have a byte-order mark inside
                 yield number, line

@@ -39,7 +39,7 @@ def test_the_page_gives_the_figures(show):
     assert beta == ["beta", "rival", "1.00", "0.50", "0.37", "1", "0", "1", "2", "0", "0"]
     assert names(page, ".headroom") == ["beta", "alpha"]
     assert page.locator("svg use title").count() == 4
-    for text in ("row 3 is wrong", "no such kernel", "torch 2.11.0", "abc123", "cupti, cold, graph"):
+    for text in ("row 3 is wrong", "no such kernel", "torch 2.11.0", "abc123", "cold, by CUPTI (graph)"):
         assert text in page.inner_text("main")
 
 

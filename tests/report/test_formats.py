@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -167,6 +168,25 @@ def test_bad_input_is_named_and_loses_nothing(tmp_path, monkeypatch, arguments, 
     assert (done.status, done.out, cause in done.err, file.read_bytes()) == (2, "", True, before)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [("page.html", "<html>\n<body>\n", "cannot be read back"), ("all.jsonl", "[\r\n{},\r\n{}]", "a JSON array")],
+)
+def test_a_file_of_another_kind_is_one_error(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text, encoding="utf-8-sig")
+    done = run("report", tmp_path / name)
+    assert (done.status, cause in done.err, done.err.count("\n")) == (2, True, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_behind_standard_output_is_no_failed_check(tmp_path):
+    with Path("/dev/full").open("w") as full:
+        line = [sys.executable, "-m", "floorline", "report", save(tmp_path, mixed())]
+        done = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (2, "error: cannot write: No space left on device\n")
+
+
 def test_too_many_shapes_for_a_page(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "MAX_SHAPES", 5)
     done = run("report", save(tmp_path, mixed()), "--html", tmp_path / "page.html")
@@ -174,6 +194,7 @@ def test_too_many_shapes_for_a_page(tmp_path, monkeypatch):
 
 
 def test_with_no_argument_the_recorded_runs(recorded_run):
+    assert run("report", "recorded").out == run("report", "--gpu", "NVIDIA H100").out == run("report").out
     assert ("alpha" in run("report").out, "outside" in run("report", "--published").out) == (True, True)
 
 

@@ -24,17 +24,17 @@ def command(
     everything: Annotated[bool, typer.Option("--all", help="List unchanged shapes too.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """What changed between two runs, beyond noise? Exits with 1 if a shape got slower or began to fail."""
+    """What changed between two runs, beyond noise?
+
+    Exits with 1 if a shape got slower or began to fail.
+    """
     from floorline.report.changes import print_changes
     from floorline.results.compare import compare
     from floorline.results.summary import summarise
 
     if threshold is not None and not 0 <= threshold <= MAX_THRESHOLD:
         raise InputError(f"--threshold must be a percentage from 0 to {MAX_THRESHOLD:,}, got {threshold:g}")
-    before, after = (
-        summarise(load_results([] if str(place) == "recorded" and not place.exists() else [place], containing))
-        for place in (old, new)
-    )
+    before, after = (summarise(load_results([place], containing)) for place in (old, new))
     comparison = compare(before, after, None if threshold is None else threshold / 100)
     for message in comparison.warnings:
         warn(message)

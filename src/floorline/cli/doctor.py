@@ -29,7 +29,7 @@ def _print(found: dict[str, Any]) -> None:
 
 
 def command(as_json: JsonFlag = False) -> None:
-    """Show which device, versions, implementations and peers are usable here."""
+    """Which device, implementations and peers are usable here?"""
     from floorline.bench.doctor import examine
 
     found = examine()

@@ -20,7 +20,10 @@ def command(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write the built-in set, our kernels and their results as a FlashInfer Trace folder."""
+    """Write the built-in set as a FlashInfer Trace folder.
+
+    With our kernels as its solutions, and their results.
+    """
     from floorline.bench.export.folder import export
     from floorline.results import shipped, store
 

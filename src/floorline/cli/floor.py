@@ -47,7 +47,10 @@ def command(
     datasheet: Annotated[bool, Option("--datasheet", help="Ignore the recorded run's measured ceilings.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """What is a shape's floor on a GPU, and what binds it? Needs no GPU."""
+    """What is a shape's floor on a GPU, and what binds it?
+
+    Needs no GPU.
+    """
     from floorline.hardware.datasheet import GPUS, MIB, require_gpu
     from floorline.report import floor
     from floorline.results import shipped

@@ -1,6 +1,8 @@
 """The `floorline` command."""
 
+import errno
 import importlib
+import os
 import sys
 from typing import Annotated
 
@@ -55,4 +57,10 @@ def main() -> None:
         app(prog_name="floorline")
     except InputError as problem:
         error(str(problem))
+        sys.exit(2)
+    except OSError as problem:
+        if problem.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        error(f"cannot write: {problem.strerror}")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush fails too, and sets another status
         sys.exit(2)

@@ -28,9 +28,11 @@ def show(records: list["Record"], *, as_json: bool, verbose: bool) -> None:
 
 
 def load_results(places: list[Path], containing: str | None, run: "Run" = "builtin") -> list["Record"]:
-    """With no places, a recorded run's."""
+    """With no places, or the word `recorded`, a recorded run's."""
     from floorline.results import shipped, store
 
+    if places == [Path("recorded")] and not places[0].exists():
+        places = []
     everything = store.read(places, warn) if places else shipped.require_recorded(warn, run)
     if records := [record for record in everything if (containing or "") in record.definition]:
         return records
@@ -38,11 +40,12 @@ def load_results(places: list[Path], containing: str | None, run: "Run" = "built
 
 
 def _recorded_run(published: bool, gpu: str | None) -> "Run":
+    from floorline.hardware.datasheet import find_gpu
     from floorline.results.shipped import RUN_ON
 
-    if gpu is not None and gpu.upper() not in RUN_ON:
+    if (found := find_gpu(gpu or "H100")) is None or found.name not in RUN_ON:
         raise InputError(f"--gpu {gpu!r}: runs are recorded on {' and '.join(RUN_ON)} only")
-    return "published" if published else RUN_ON[(gpu or "H100").upper()]
+    return "published" if published else RUN_ON[found.name]
 
 
 def _check_targets(targets: dict[str, Path], results: list[Path], as_json: bool) -> None:

@@ -20,7 +20,10 @@ def command(
     skip_bad_lines: SkipBadLines = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Which shapes does a set hold, and how often? Reads no tensors and needs no GPU."""
+    """Which shapes does a set hold, and how often?
+
+    Reads no tensors and needs no GPU.
+    """
     from floorline.bench.selection import choose_definitions
     from floorline.report.distribution import distribution
 

@@ -36,7 +36,10 @@ def command(
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Show every plan.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Find the fastest launch plans on this GPU, and store them for later calls."""
+    """Find the fastest launch plans on this GPU.
+
+    They are stored, and later calls use them.
+    """
     from floorline.bench.selection import parse_shape
     from floorline.bench.tuning import contests, tune
     from floorline.kernels.planning import describe

@@ -35,6 +35,6 @@ def op_workspace(op: str, *, gpu: str = "H100", **axes: int | range) -> int:
     try:
         problems = [p for length in ends for each in signatures for p in each.problems({**fixed, first: length})]
     except KeyError:
-        names = " or ".join(each.name for each in signatures)
-        raise InputError(f"op: the ops of {op} have different axes; name {names}") from None
+        either = " or ".join(each.name for each in signatures)
+        raise InputError(f"op: the ops of {op} have different axes; name {either}") from None
     return max((planner.workspace_bytes(each, planning.choose(planner, each, device)) for each in problems), default=0)

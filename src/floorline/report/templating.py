@@ -3,13 +3,14 @@
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
 
+from floorline.inert import printable
 from floorline.report import text
 
 
 def _printable(value: Any) -> Any:
-    return text.printable(value, multiline=True) if isinstance(value, str) and not isinstance(value, Markup) else value
+    is_markup = hasattr(value, "__html__")
+    return printable(value, multiline=True) if isinstance(value, str) and not is_markup else value
 
 
 def render(template: str, **values: Any) -> str:

@@ -139,6 +139,10 @@ def read(places: Iterable[Path], warn: Callable[[str], None]) -> list[Record]:
     for place in places:
         if not place.exists():
             raise InputError(f"{place}: no such file or folder")
+        if place.is_file() and place.suffix.lower() in (".csv", ".html", ".md"):
+            raise InputError(
+                f"{place}: a report cannot be read back; give the folder that `floorline bench --out` wrote"
+            )
         folder = place / "traces" if (place / "traces").is_dir() else place
         paths = [place] if place.is_file() else files(folder, ".jsonl")
         if not paths or (folder / "workloads").is_dir():
