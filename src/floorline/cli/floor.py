@@ -47,7 +47,10 @@ def command(
     datasheet: Annotated[bool, Option("--datasheet", help="Ignore the recorded run's measured ceilings.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """What is a shape's floor on a GPU, and what binds it? Needs no GPU."""
+    """What is a shape's floor on a GPU, and what binds it?
+
+    Needs no GPU.
+    """
     from floorline.hardware.datasheet import GPUS, MIB, require_gpu
     from floorline.report import floor
     from floorline.results import shipped
@@ -64,7 +67,7 @@ def command(
     }
     shape, trace_set = _axes(axes or []), load_set(folder, allow_outside_paths=True)
     definition = floor.find_definition(trace_set, name)
-    records = [] if datasheet else shipped.recorded(warn)
+    records = [] if datasheet else [record for gpu in chosen.values() for record in shipped.recorded_on(gpu, warn)]
     found = floor.estimate(definition, trace_set.workloads[definition.name], shape, [*chosen.values()], records, given)
     if as_json:
         print_json({"definition": definition.name, "floors": [each.as_json() for each in found]})

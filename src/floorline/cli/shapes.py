@@ -8,7 +8,7 @@ import typer
 
 from floorline.cli.options import Containing, SetArgument, SkipBadLines, load_set
 from floorline.cli.output import JsonFlag, console, print_json
-from floorline.report.text import printable
+from floorline.inert import printable
 
 
 def command(
@@ -20,7 +20,10 @@ def command(
     skip_bad_lines: SkipBadLines = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Which shapes does a set hold, and how often? Reads no tensors and needs no GPU."""
+    """Which shapes does a set hold, and how often?
+
+    Reads no tensors and needs no GPU.
+    """
     from floorline.bench.selection import choose_definitions
     from floorline.report.distribution import distribution
 

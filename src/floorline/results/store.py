@@ -16,9 +16,8 @@ from floorline.storage import safe_name
 from floorline.trace.read import MAX_FAULTS_SHOWN, Faults, files, validate
 from floorline.trace.write import to_json
 
-# The H100 run that ships in the package: the built-in set, and the published Trace files.
+# The H100's run of the built-in set. The other runs that ship in the package lie beside it: see `shipped`.
 RECORDED = Path(__file__).with_name("recorded") / "builtin"
-RECORDED_PUBLISHED = RECORDED.with_name("published")
 
 
 def prepare(folder: Path) -> None:
@@ -140,6 +139,10 @@ def read(places: Iterable[Path], warn: Callable[[str], None]) -> list[Record]:
     for place in places:
         if not place.exists():
             raise InputError(f"{place}: no such file or folder")
+        if place.is_file() and place.suffix.lower() in (".csv", ".html", ".md"):
+            raise InputError(
+                f"{place}: a report cannot be read back; give the folder that `floorline bench --out` wrote"
+            )
         folder = place / "traces" if (place / "traces").is_dir() else place
         paths = [place] if place.is_file() else files(folder, ".jsonl")
         if not paths or (folder / "workloads").is_dir():
