@@ -64,6 +64,12 @@ def test_a_solution_below_the_floor_fails_and_has_no_time_for_other_readers():
     assert Record.model_validate_json(record.model_dump_json()).outcome == "failed"
 
 
+def test_a_solution_within_the_effect_of_its_tensors_places_is_a_tie():
+    found = [summary([13.36] * 60, role=role, peer=[13.18] * 60) for role in ("solution", "ours")]
+    assert [each.shapes[0].standing for each in found] == ["tied", "lost"]
+    assert summary([13.6] * 60, role="solution", peer=[13.18] * 60).shapes[0].standing == "lost"
+
+
 def test_single_sustained_blocks_within_their_error_are_a_tie():
     standings = [summary([2000.0], mode="sustained", peer=[us]).shapes[0].standing for us in (2030.0, 2050.0)]
     assert standings == ["tied", "won"]

@@ -4,7 +4,9 @@ import pytest
 from report.made import H200, record, run, save, write_set
 from support.paths import shared
 
+from floorline.errors import InputError
 from floorline.hardware.datasheet import GPUS
+from floorline.kernels import registry
 from floorline.results import store
 
 GEMM, WEIGHTS = "gemm_n4096_k4096", 2 * 4096 * 4096
@@ -98,3 +100,16 @@ def test_a_definition_that_no_family_counts(tmp_path):
 def test_bad_input(arguments, cause):
     done = run("floor", *arguments.split())
     assert (done.status, done.out, cause in done.err) == (2, "", True)
+
+
+@pytest.mark.parametrize(
+    "builtin", {each.signature.name: each for each in registry.builtins()}.values(), ids=lambda b: b.name
+)
+def test_a_huge_shape_gets_a_floor_or_a_limit_that_names_its_axis(builtin):
+    for axis in builtin.workloads[-1]:
+        try:
+            assert builtin.signature.work(
+                {**builtin.constants, **builtin.workloads[-1], axis: 10**12}, builtin.dtypes
+            ).read_bytes
+        except InputError as error:
+            assert str(error).startswith(f"{axis}: ") and "at most" in str(error)

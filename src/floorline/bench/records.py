@@ -60,6 +60,8 @@ def _timing(entry: Entry, outcome: Outcome) -> dict[str, Any] | None:
     median, resolution = statistics.median(entry.samples), outcome.resolution_us
     if outcome.mode == "sustained":  # too few blocks to show their own spread
         resolution = max(resolution, median * stats.BLOCK_ERROR / math.sqrt(len(entry.samples)))
+    if entry.role == "solution":
+        resolution = max(resolution, median * stats.PLACEMENT_ERROR)
     interval = stats.median_interval(entry.samples, resolution)
     return _present(
         method="host clock" if entry.on_host else outcome.method,

@@ -83,8 +83,9 @@ def why_too_large(definition: Definition, workload: Workload, machine: Machine, 
 
 
 def within(limit: tuple[int, float], definition: Definition, service: Service | None, workload: Workload) -> bool:
-    flops = service.work(workload.axes | definition.constants).flops if service else 0
-    return definition.tensor_bytes(workload.axes) <= limit[0] and flops <= limit[1]
+    if definition.tensor_bytes(workload.axes) > limit[0]:
+        return False
+    return service is None or service.work(workload.axes | definition.constants).flops <= limit[1]
 
 
 def sample(definition: Definition, service: Service | None, shapes: list[Shape], machine: Machine) -> list[Shape]:

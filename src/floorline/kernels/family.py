@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from floorline.errors import InputError
 from floorline.hardware.floor import Work
 
 # Bytes per element, by the dtype names of the Trace format. An axis along packed FP4 data counts bytes.
@@ -17,6 +18,13 @@ ITEM_BYTES = {
 FLOATS = ("bfloat16", "float16", "float32")
 
 Axes = Mapping[str, int]
+
+
+def countable(axis: str, size: int, most: int) -> int:
+    """For an axis along which a cost or an input is drawn an entry at a time, so that a huge one would never end."""
+    if size > most:
+        raise InputError(f"{axis}: this definition's work is counted one by one, for at most {most}, not {size}")
+    return size
 
 
 class Shapes(dict[str, tuple[int, ...]]):

@@ -6,7 +6,7 @@ import math
 import random
 
 from floorline.hardware.floor import Work
-from floorline.kernels.family import Argument, Axes, Builtin, Signature, Tolerance
+from floorline.kernels.family import Argument, Axes, Builtin, Signature, Tolerance, countable
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import WEIGHT_GROUP, Problem
 
 EXPERTS_PER_TOKEN = 6
@@ -16,7 +16,7 @@ _BYTES = ("uint8", "int8")  # flashinfer-bench has no uint8, so its definitions 
 @functools.lru_cache(maxsize=64)
 def routed_rows(rows: int, experts: int, skew: float = 0.0) -> tuple[int, ...]:
     """Each expert's rows when every token draws six distinct experts, whose popularity is exp(skew * N(0, 1))."""
-    draws, counts = random.Random(rows), [0] * experts
+    draws, counts = random.Random(rows), [0] * countable("E", experts, 2**14)
     popularity = [*itertools.accumulate(math.exp(draws.gauss(0, skew)) for _ in counts)]
     chosen = set[int]()
     for _ in range(rows if experts else 0):

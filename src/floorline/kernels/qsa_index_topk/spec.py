@@ -3,7 +3,7 @@
 import random
 
 from floorline.hardware.floor import Work
-from floorline.kernels.family import Argument, Axes, Builtin, Signature, Tolerance
+from floorline.kernels.family import Argument, Axes, Builtin, Signature, Tolerance, countable
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.qsa_index_topk.plan import TOP, Problem
 
@@ -13,8 +13,8 @@ _HALVES, _INDICES = ("bfloat16", "float16"), ("int32", "int64")
 def lengths(axes: Axes) -> list[int]:
     """Row 0 fills its pages, and the others at least half of theirs."""
     full = axes["max_pages"] * axes["page_size"]
-    rng = random.Random(full)
-    return [rng.randint(full // 2, full) if row else full for row in range(axes["batch_size"])]
+    rng, rows = random.Random(full), countable("batch_size", axes["batch_size"], 2**14)
+    return [rng.randint(full // 2, full) if row else full for row in range(rows)]
 
 
 def _cost(n: Axes) -> Work:

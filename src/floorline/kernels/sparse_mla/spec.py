@@ -1,7 +1,7 @@
 """DeepSeek-V4.1-Flash's attention: shapes, what their rows list, cost and tolerance."""
 
 from floorline.hardware.floor import Work
-from floorline.kernels.family import Argument, Axes, Builtin, Signature, Tolerance
+from floorline.kernels.family import Argument, Axes, Builtin, Signature, Tolerance, countable
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.sparse_mla.plan import TILE, WIDTH, Problem
 
@@ -44,7 +44,9 @@ def prefill_choices(n: Axes) -> tuple[int, list[int], list[int]]:
     up to its own."""
     rows, tokens, prefix, ratio = n["num_rows"], n["num_kv"], n.get("prefix_len", 0), max(n.get("ratio", 1), 1)
     recent = min(tokens, rows + min(prefix, WINDOW - 1)) if n["topk"] > WINDOW else tokens
-    unborn = [(prefix + rows) // ratio - (prefix + row + 1) // ratio for row in range(rows)]
+    unborn = [
+        (prefix + rows) // ratio - (prefix + row + 1) // ratio for row in range(countable("num_rows", rows, 2**20))
+    ]
     compressed = tokens - recent
     return (
         compressed,
