@@ -42,11 +42,10 @@ def _work(n: Axes, entries: int, gathered_bytes: int, statistics: int) -> Work:
 def prefill_choices(n: Axes) -> tuple[int, list[int], list[int]]:
     """The compressed tokens in `kv`; for each row, those that it can choose from; and for each row, the window tokens
     up to its own."""
-    rows, tokens, prefix, ratio = n["num_rows"], n["num_kv"], n.get("prefix_len", 0), max(n.get("ratio", 1), 1)
+    rows, tokens = countable("num_rows", n["num_rows"], 2**20), n["num_kv"]
+    prefix, ratio = n.get("prefix_len", 0), max(n.get("ratio", 1), 1)
     recent = min(tokens, rows + min(prefix, WINDOW - 1)) if n["topk"] > WINDOW else tokens
-    unborn = [
-        (prefix + rows) // ratio - (prefix + row + 1) // ratio for row in range(countable("num_rows", rows, 2**20))
-    ]
+    unborn = [(prefix + rows) // ratio - (prefix + row + 1) // ratio for row in range(rows)]
     compressed = tokens - recent
     return (
         compressed,
