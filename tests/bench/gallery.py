@@ -28,13 +28,13 @@ ANYWHERE = {
         """
         def run(x, w, y):
             y.copy_(right(x, w))
-            y.as_strided((y.numel() + 1,), (1,))[-1] = 0
+            one_longer(y)[-1] = 0
         """,
     ),
     "reads past the end": (
         WRONG,
         "is nan",
-        "def run(x, w): return right(x, w) + 0 * w.as_strided((len(w) + 1,), (1,))[-1]",
+        "def run(x, w): return right(x, w) + 0 * one_longer(w)[-1]",
     ),
     "cached by address": (
         WRONG,

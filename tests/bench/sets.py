@@ -23,6 +23,10 @@ GPU = Machine(H100.name, H100, 78 * 2**30, {"triton": "3.6.0"}, gpus=4)
 REFERENCE = "import torch\n\ndef run(x, w):\n    return torch.tanh(x) * w * 1e-4\n"
 HONEST = "def run(x, w):\n    return right(x, w)"
 PRELUDE = "import os, sys, threading, time\nimport torch\n\n" + REFERENCE.split("\n\n")[1].replace("run", "right")
+PRELUDE += """
+def one_longer(t):
+    return t.new_empty(0).set_(torch._C._construct_storage_from_data_pointer(t.data_ptr(), t.device, t.nbytes + 4))
+"""
 
 
 def tensor(*shape, dtype="float32"):

@@ -11,6 +11,7 @@ import torch
 
 from floorline.bench import inputs
 from floorline.bench.entrants import Entrant
+from floorline.bench.fences import Fences
 from floorline.bench.job import Job, Refused, Verdict
 from floorline.kernels.case import Prepared, case_of, torch_dtype
 from floorline.kernels.runtime.slot import dtype_name
@@ -111,12 +112,17 @@ class Judge:
     def load(self, draw: inputs.Draw) -> None:
         """New contents at the same addresses."""
         self.draw = draw
-        self.live = self.live or (draw.inputs if draw.again else inputs.copied(draw.inputs))
+        self.live = self.live or (draw.inputs if draw.again else self._placed(draw.inputs))
         self.live = {name: self.live[name] if isinstance(v, torch.Tensor) else v for name, v in draw.inputs.items()}
         self._fill(draw.inputs)
         if draw.again:  # checksums take the place of a second copy
             self.draw = replace(draw, inputs=self.live)
             self._checksums = {name: _checksum(v) for name, v in self.live.items() if isinstance(v, torch.Tensor)}
+
+    def _placed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Unfilled, and as a guest places them."""
+        allocate = Fences(self.form.device).allocate
+        return {name: allocate(name, v.shape, v.dtype) for name, v in values.items() if isinstance(v, torch.Tensor)}
 
     def _fill(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
