@@ -88,7 +88,9 @@ def test_any_window_grid_and_head_size(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("window", [(1, 3, 7), (3, 3, 3), (7, 7, 7), (5, 9, 3)], ids=label)
+@pytest.mark.parametrize(
+    "window", [(1, 3, 7), (3, 3, 3), (3, 11, 1), (1, 5, 13), (7, 7, 7), (5, 9, 3), (5, 13, 13)], ids=label
+)
 def test_other_windows_in_the_gpus_own_choice(window):
     for more, scale in ((0, None), (13, -0.2), (22, 8.0)):
         q, k, v = qkv([size + more for size in window], heads=5)
@@ -148,6 +150,24 @@ def test_crops_and_views_of_a_packed_buffer():
 @pytest.mark.parametrize("extra", [(0, 0, 0), (1, 30, 1), (2, 3, 30), (6, 9, 10), (14, 16, 23), (40, 1, 2)], ids=label)
 def test_every_plan_on_ragged_grids(window, extra):
     check(*qkv([size + more for size, more in zip(window, extra, strict=True)], batch=2, heads=3), window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("window", "grid", "heads"),
+    [
+        *((window, (33, 16, 24), 32) for window in WINDOWS),
+        ((3, 5, 5), (80, 34, 60), 20),
+        ((3, 7, 7), (80, 34, 60), 20),
+        ((11, 11, 11), (120, 16, 24), 4),
+        ((3, 11, 11), (3, 120, 160), 32),
+    ],
+)
+def test_grids_that_fill_the_gpu_with_a_few_huge_keys(window, grid, heads):
+    """On an H100 these have tails, single programs, and more runs than flags. Only some runs are repeated."""
+    q, k, v = qkv(grid, heads=heads)
+    k[0, ::7, ::29, ::37, ::3] *= 1000
+    check(q, k, v, window, plans=plans_for(q, window)[:1])
 
 
 @pytest.mark.gpu
@@ -241,10 +261,32 @@ def test_the_tile_follows_the_grid_and_the_kernel_the_window():
         found = plan.default(plan.Problem(1, grid, 8, 64, window, True), H100)
         return found.kernel, found.rows, found.columns
 
-    assert chosen((18, 32, 48), (3, 7, 7)) == ("march", 8, 8)
+    assert chosen((18, 32, 48), (3, 7, 7)) == ("march", 16, 8)
     assert chosen((18, 17, 30), (3, 7, 7)) == ("march", 4, 32)
     assert chosen((18, 32, 48), (3, 11, 11)) == chosen((18, 32, 48), (11, 11, 11)) == ("relay", 4, 4)
-    assert {chosen((18, 32, 48), window)[0] for window in ((13, 3, 3), (3, 3, 15), (5, 13, 13))} == {"box"}
+    assert {chosen((18, 32, 48), window)[0] for window in ((13, 3, 3), (3, 3, 15), (5, 15, 13))} == {"box"}
+
+
+@pytest.mark.parametrize(("ky", "kx"), [(1, 1), (5, 5), (7, 7), (3, 13), (9, 7)])
+def test_marchs_boxes_hold_each_key_of_a_half_once(ky, kx):
+    for half in (0, 1):
+        boxes = [box for box in plan.boxes(ky, kx) if box[3] <= half <= box[4]]
+        keys = [
+            (row - 2 * half + i // width, column + i % width) for row, column, width, *_ in boxes for i in range(16)
+        ]
+        assert len(set(keys)) == len(keys)
+        assert set(keys) >= set(itertools.product(range(ky + 1), range(kx + 3)))
+
+
+def test_a_schedule_covers_every_tile_in_runs_that_fill_the_queue():
+    for frames, tiles in itertools.product((3, 4, 9, 33, 200), (1, 28, 67, 96, 131, 132, 133, 1000)):
+        problem = plan.Problem(1, (frames, 7, 7), tiles, 64, (3, 7, 7), True)
+        shares = plan.schedule(problem, plan.default(problem, H100))
+        assert shares.singles + shares.waves * H100.multiprocessors + shares.rest == tiles
+        assert shares.frames // shares.cuts >= 2
+        spare, tail = H100.multiprocessors - shares.cuts * shares.rest, frames - shares.frames
+        assert spare >= 0
+        assert tail == 0 or (tail >= 2 and spare > 0)
 
 
 def test_the_45_shapes_get_the_gluon_kernel_on_an_h100():

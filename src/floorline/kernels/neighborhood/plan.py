@@ -1,4 +1,4 @@
-"""Choosing a kernel and a tile, and laying out the Gluon kernels' shared memory."""
+"""Choosing a kernel and a tile, sharing the tiles among programs, and laying out the Gluon kernels' shared memory."""
 
 import functools
 import itertools
@@ -12,11 +12,17 @@ from floorline.kernels.planning import ceil_div, next_power_of_2
 Triple = tuple[int, int, int]  # along T, Y and X
 
 PATCH = 4  # a warp of a Gluon kernel has this many queries along Y and along X
+WIDEST_WINDOW = 13  # of a Gluon kernel, whose code and registers grow with it
 VECTOR_BYTES = 128
-RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each program
-WIDEST_WINDOW = 13  # of a Gluon kernel: 128 threads copy a row of a patch's halo, eight to a key
-MARCH_TILES = {(8, 8): 1.0, (4, 16): 1.05, (4, 32): 1.15}  # and the relative time of a patch in each, on an H100
-START_FRAMES = {"march": 2, "relay": 7}  # what starting a run costs, in frames of queries
+GLUON_BYTES = 256  # of shared memory, in which `warp_specialize` passes its arguments
+FLAGS = 256  # words that say which of a program's runs to repeat; later runs share them
+RELAY_FRAMES = 12
+MARCH_TILES = ((16, 8), (4, 32))  # rows and columns; either takes about as long
+START_FRAMES = {"march": 1.0, "relay": 7}  # what starting a run costs, in frames of queries
+SHORTEST_RUN = 2  # frames, which fill the queue of "march"
+# Persistent programs drift apart, and then miss each other's halos in L2. New ones cost less after this many frames for
+# each of ky x kx: on an H100 from about 100 frames at 5 x 5, which memory binds, and not yet at 144 at 7 x 7.
+DRIFT_FRAMES = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Plan:
     frames: int  # of queries that a program holds at a time
     rows: int
     columns: int
-    warps: int
+    warps: int  # that hold queries
     keys: int  # in a step
     programs: int = 0  # that the GPU holds at once; not for "box"
 
@@ -56,57 +62,77 @@ class Sizes(NamedTuple):
     band: int  # rows of tiles that are walked together
     rows: int  # of a tile's halo
     columns: int
-    keys: int  # in one frame of a patch's halo
-    steps: int  # through those
-    blocks: int  # "relay": steps of 64 keys; one more may have 16
-    strip: int  # "march": columns that a warp's keys go down together
-    stages: int  # frames of keys and values in shared memory
-    frame_bytes: int  # "march": of the keys in one
-    staging: int  # after the stages come each warp's next queries,
-    table: int  # the masks,
-    flag: int  # and the flag that asks for a careful pass, with the barriers
+    stages: int  # in shared memory, each with a frame of keys and values
+    frame_bytes: int  # of the keys in one
+    stage_bytes: int
+    scratch: int  # after the stages: the tables of "march", or the next queries of "relay",
+    flags: int  # then the flags that ask for a careful pass, and the barriers
     bytes: int
+
+
+class Schedule(NamedTuple):
+    """How a Gluon kernel's programs share the tiles. The last wave is cut along T, so that it too fills the GPU."""
+
+    singles: int  # programs that take one tile and end, so that neighbours start together. One for each SM follows
+    waves: int  # of whole tiles that those take
+    rest: int  # tiles in the last wave
+    cuts: int  # equal runs in each of these, one to a program
+    frames: int  # that those runs cover. The spare programs take turns at what remains of each tile, its tail
+
+
+def boxes(ky: int, kx: int) -> tuple[tuple[int, int, int, int, int], ...]:
+    """How "march" covers a patch's halo, 16 keys at a time: (first row, first column, width, first half, last half).
+
+    The patch's upper half (0) and its lower (1) share boxes of 2 x 8. Each takes further columns in boxes of 8 x 2.
+    """
+    wide = [(row, 0, 8, int(row > ky), int(row > 0)) for row in range(0, ky + 3, 2)]
+    corners = [(row, column) for column in range(8, kx + 3, 2) for row in range(0, ky + 1, 8)]
+    upper, lower = ([(row + 2 * half, column, 2, half, half) for row, column in corners] for half in (0, 1))
+    return *upper, *wide, *lower
 
 
 def sizes(window: Triple, plan: Plan) -> Sizes:
     (_, ky, kx), down, across = window, plan.rows // PATCH, plan.columns // PATCH
-    rows, columns, keys = plan.rows + ky - 1, plan.columns + kx - 1, (ky + PATCH - 1) * (kx + PATCH - 1)
-    steps, blocks, frame_bytes = ceil_div(keys, plan.keys), (keys + 47) // 64, VECTOR_BYTES * rows * columns
+    rows, columns, queries = plan.rows + ky - 1, max(plan.columns + kx - 1, 8), plan.warps * PATCH**2 * VECTOR_BYTES
+    unit = VECTOR_BYTES if plan.kernel == "march" else plan.keys * VECTOR_BYTES
+    frame_bytes = ceil_div(rows * columns * VECTOR_BYTES, unit) * unit
     if plan.kernel == "march":
-        stages, staging, holders, tables, unit = 2, 4 * frame_bytes, plan.warps, plan.warps, 128
+        stages, stage_bytes, scratch_bytes = 2, 2 * frame_bytes + queries, plan.warps * len(boxes(ky, kx)) * 64
     else:
-        unit = 64 * VECTOR_BYTES
-        stages, staging, holders, tables = 3, 3 * (2 * blocks + 1) * unit, plan.frames, 3
-    table = staging + holders * PATCH**2 * VECTOR_BYTES
-    flag = table + tables * steps * 128
+        stages, stage_bytes, scratch_bytes = 3, 2 * frame_bytes, queries
     band = max(1, math.isqrt(plan.programs * plan.columns // plan.rows) // (2 if plan.kernel == "march" else 1))
-    strip = math.gcd(columns, kx + PATCH - 1, 8)
+    flags = stages * stage_bytes + scratch_bytes
     return Sizes(
-        *window, plan.warps, down, across, band, rows, columns, keys, steps, blocks, strip, stages, frame_bytes,
-        staging, table, flag, ceil_div(flag + 128, unit) * unit,
+        *window, plan.warps, down, across, band, rows, columns, stages, frame_bytes, stage_bytes, stages * stage_bytes,
+        flags, ceil_div(flags + 4 * FLAGS + 16 * stages, unit) * unit,
     )  # fmt: skip
 
 
-def _tiles(problem: Problem, plan: Plan) -> int:
+def tile_count(problem: Problem, plan: Plan) -> int:
     """In one frame of every sequence and head."""
     _, y, x = problem.grid
     return problem.length * problem.heads * ceil_div(y, plan.rows) * ceil_div(x, plan.columns)
 
 
-def _frames_taken(problem: Problem, plan: Plan, cuts: int) -> float:
-    return ceil_div(cuts * _tiles(problem, plan), plan.programs) * (problem.grid[0] / cuts + START_FRAMES[plan.kernel])
+def schedule(problem: Problem, plan: Plan) -> Schedule:
+    """With the tail that ends soonest. Runs that start together stay at the same frame, and share their halos in L2."""
+    length, start = problem.grid[0], START_FRAMES[plan.kernel]
+    waves, last = divmod(tile_count(problem, plan) - 1, plan.programs)
+    rest, singles = last + 1, 0
+    if plan.kernel == "march" and waves * length >= DRIFT_FRAMES * math.prod(problem.window[1:]):
+        singles, waves = waves * plan.programs, 0
+    cuts = max(1, min(plan.programs // rest, length // SHORTEST_RUN))
+    spare = plan.programs - cuts * rest
+    if not spare:
+        return Schedule(singles, waves, rest, cuts, length)
+    turns = ceil_div(rest, spare)
 
+    def frames_taken(tail: int) -> float:
+        return max(ceil_div(length - tail, cuts) + start, turns * (tail + start) if tail else 0)
 
-def cut_count(problem: Problem, plan: Plan) -> int:
-    """Into how many runs the frames are cut: in the Gluon kernels, as many as end soonest."""
-    if plan.kernel == "box":
-        return ceil_div(problem.grid[0], plan.frames)
-    most = min(max(1, problem.grid[0] // plan.frames), 32)
-    return min(range(1, most + 1), key=functools.partial(_frames_taken, problem, plan))
-
-
-def run_count(problem: Problem, plan: Plan) -> int:
-    return _tiles(problem, plan) * cut_count(problem, plan)
+    even = int((length + cuts * start * (1 - turns)) / (cuts * turns + 1))
+    tails = [tail for tail in (even, even + 1) if SHORTEST_RUN <= tail <= length - cuts * SHORTEST_RUN]
+    return Schedule(singles, waves, rest, cuts, length - min([0, *tails], key=frames_taken))
 
 
 def padded_size(problem: Problem) -> int:
@@ -114,7 +140,7 @@ def padded_size(problem: Problem) -> int:
 
 
 @functools.cache
-def _boxes(window: Triple, queries: int) -> list[Triple]:
+def _query_boxes(window: Triple, queries: int) -> list[Triple]:
     """With sides that are powers of two, the smallest halo first."""
     sides = [1 << power for power in range(queries.bit_length())]
     boxes = [(t, y, x) for t, y, x in itertools.product(sides, repeat=3) if t * y * x == queries]
@@ -127,32 +153,18 @@ def portable(problem: Problem, device: Device) -> Plan:
             min(next_power_of_2(n), most) for n, most in zip(problem.grid, (4, 16, 16), strict=True)
         )
         return Plan("box", max(frames, 16 // (rows * columns)), rows, columns, warps=4, keys=1024)
-    return Plan("box", *_boxes(problem.window, 64)[0], warps=4, keys=64 if problem.size <= 64 else 32)
-
-
-@functools.cache
-def _marches(window: Triple, device: Device) -> list[Plan]:
-    """Those of which an SM's shared memory holds eight warps, as its registers do."""
-    plans = []
-    for rows, columns in MARCH_TILES:
-        warps = rows * columns // PATCH**2
-        plan = Plan("march", window[0], rows, columns, warps, keys=16, programs=device.multiprocessors * 8 // warps)
-        if 8 // warps * (sizes(window, plan).bytes + RESERVED_BYTES) <= device.shared_bytes + RESERVED_BYTES:
-            plans.append(plan)
-    return plans
+    return Plan("box", *_query_boxes(problem.window, 64)[0], warps=4, keys=64 if problem.size <= 64 else 32)
 
 
 def _gluon_plans(problem: Problem, device: Device) -> list[Plan]:
     """The fastest first."""
-
-    def cost(plan: Plan) -> float:
-        return _tiles(replace(problem, length=1), plan) * plan.warps * MARCH_TILES[plan.rows, plan.columns]
-
-    plans = sorted(_marches(problem.window, device), key=cost) if problem.window[0] <= 3 else []
-    relay = Plan("relay", 12, PATCH, PATCH, warps=16, keys=64, programs=device.multiprocessors)
-    needs = sizes(problem.window, relay)
-    fits = 3 <= needs.kt < relay.frames and needs.blocks and needs.bytes <= device.shared_bytes
-    return [*plans, relay] if fits else plans
+    frames, plans = problem.window[0], []
+    if frames <= 3:
+        marches = (Plan("march", frames, *tile, 8, 16, device.multiprocessors) for tile in MARCH_TILES)
+        plans += sorted(marches, key=functools.partial(tile_count, replace(problem, length=1)))
+    if 3 <= frames < RELAY_FRAMES:
+        plans.append(Plan("relay", RELAY_FRAMES, PATCH, PATCH, RELAY_FRAMES, 64, device.multiprocessors))
+    return [plan for plan in plans if sizes(problem.window, plan).bytes + GLUON_BYTES <= device.shared_bytes]
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:

@@ -6,10 +6,17 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from floorline.kernels.neighborhood.geometry import STRIDES, arguments, window_start
-from floorline.kernels.neighborhood.plan import Plan, Problem, padded_size, run_count
+from floorline.kernels.neighborhood.geometry import STRIDES, arguments
+from floorline.kernels.neighborhood.plan import Plan, Problem, padded_size, tile_count
 from floorline.kernels.parts.softmax import advance
+from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.launch import Launch
+
+
+@triton.jit
+def _window_start(position, length, WINDOW: tl.constexpr):
+    """The window slides inward at the borders. A position past the end gets the last window."""
+    return tl.minimum(tl.maximum(position - WINDOW // 2, 0), length - WINDOW)
 
 
 @triton.jit
@@ -38,10 +45,10 @@ def neighborhood_box_kernel(
     rest, y = rest // tl.cdiv(Y, ROWS), rest % tl.cdiv(Y, ROWS) * ROWS
     rest, t = rest // tl.cdiv(T, FRAMES), rest % tl.cdiv(T, FRAMES) * FRAMES
     sequence, head = (rest // H).to(tl.int64), (rest % H).to(tl.int64)
-    first_t, first_y, first_x = window_start(t, T, KT), window_start(y, Y, KY), window_start(x, X, KX)
+    first_t, first_y, first_x = _window_start(t, T, KT), _window_start(y, Y, KY), _window_start(x, X, KX)
     down_t, down_y, down_x = _place(tl.arange(0, FRAMES * ROWS * COLUMNS), ROWS, COLUMNS)
     t, y, x = t + down_t, y + down_y, x + down_x
-    start_t, start_y, start_x = window_start(t, T, KT), window_start(y, Y, KY), window_start(x, X, KX)
+    start_t, start_y, start_x = _window_start(t, T, KT), _window_start(y, Y, KY), _window_start(x, X, KX)
     t, y, x = t.to(tl.int64), y.to(tl.int64), x.to(tl.int64)
 
     channel = tl.arange(0, PADDED)[None, :]
@@ -76,7 +83,7 @@ def launch(problem: Problem, plan: Plan, t: Any) -> Launch:
     halo = (length if length <= side else side + size - 1 for length, side, size in axes)
     return Launch(
         neighborhood_box_kernel,
-        (run_count(problem, plan), 1, 1),
-        (*arguments(t, unit), *constants, plan.keys, *halo),
+        (tile_count(problem, plan) * ceil_div(problem.grid[0], plan.frames), 1, 1),
+        (*arguments(t, 2 * unit), *constants, plan.keys, *halo),
         {"num_warps": plan.warps, "num_stages": 3},
     )

@@ -1,21 +1,43 @@
-"""The Gluon kernels work in runs: one tile of one head, followed along T. Each frame of its halo is read once."""
+"""What the Gluon kernels share. They work in runs: one tile of one head, followed along T.
+
+A program takes one run after another. A warpgroup of copiers brings each frame of a run's halo into a stage of shared
+memory once, and goes on across the ends of runs.
+
+    full[s]   the copiers arrive when their copies have landed; the warps that hold queries wait
+    free[s]   each of those arrives when it has done with the stage; the copiers wait
+
+Softmax is the same whatever is subtracted from a row, and bf16 has the range of fp32. So a program's first pass
+subtracts nothing, and needs no maximum and no rescaling. If some row's weights then overflow or all but vanish, which
+takes a largest score outside about -55 to 80, the program does that run again CAREFULly, with a running maximum.
+"""
 
 from typing import Any, NamedTuple
 
-from floorline.kernels.neighborhood.geometry import window_start
+from floorline.kernels.neighborhood import plan
+from floorline.kernels.neighborhood.geometry import STRIDES
 from floorline.kernels.neighborhood.instructions import (
+    VECTOR,
+    afresh,
+    barrier_arrive,
+    barrier_init,
+    barrier_wait,
     copy_piece,
-    copy_piece_or_zeros,
-    moved,
-    piece_offset,
+    in_whole_warp,
+    load_word,
+    shared_base,
+    store_word,
     thread_index,
+    warp_index,
 )
 from floorline.kernels.parts.tiles import grouped_tile
 from floorline.kernels.runtime.gluon import gl, jit
 
+UNSPECIALIZED = (*STRIDES, "T", "Y", "X", "H", *plan.Schedule._fields)
+FLAGS = gl.constexpr(plan.FLAGS)
+
 
 class Call(NamedTuple):
-    q: Any  # a pointer and its five strides, in units of 16 bytes
+    q: Any  # a pointer and its five strides, in bytes
     k: Any
     v: Any
     out: Any
@@ -24,7 +46,7 @@ class Call(NamedTuple):
     X: Any
     H: Any
     scale: Any
-    cuts: Any  # into how many runs the frames are cut
+    schedule: Any  # as in plan.Schedule
 
 
 class Run(NamedTuple):
@@ -32,75 +54,143 @@ class Run(NamedTuple):
     head: Any
     first: Any  # frame
     end: Any
-    y: Any  # the first row of this warp's 4 x 4 queries
+    y: Any  # the tile's first row
     x: Any
-    top: Any  # the first row of the tile's halo
-    left: Any
+    number: Any  # among the program's runs
 
 
 @jit
-def run_at(index, warp, call, S: gl.constexpr):
+def run_count(call):
+    """Of this program."""
+    singles, waves, rest, cuts, frames = call.schedule
+    place, spare = gl.program_id(0) - singles - cuts * rest, max(gl.num_programs(0) - singles - cuts * rest, 1)
+    last = gl.where(place < 0, 1, gl.where(frames < call.T, gl.cdiv(rest - place, spare), 0))
+    return gl.where(gl.program_id(0) < singles, 1, waves + last)
+
+
+@jit
+def run_at(number, call, S: gl.constexpr):
     """Runs in flight together are neighbours in one head, so that they find each other's halo in L2."""
-    row_tiles, column_tiles = gl.cdiv(call.Y, 4 * S.down), gl.cdiv(call.X, 4 * S.across)
-    rest, tile = index // (row_tiles * column_tiles), index % (row_tiles * column_tiles)
-    head, cut = rest // call.cuts, rest % call.cuts
+    singles, waves, rest, cuts, frames = call.schedule
+    # Afresh, or the divisors' reciprocals would hold a dozen registers for good.
+    rest, cuts, Y, X, H = afresh(rest), afresh(cuts), afresh(call.Y), afresh(call.X), afresh(call.H)
+    index, first, end = number * (gl.num_programs(0) - singles) + gl.program_id(0), 0, call.T
+    if (number >= waves) & (gl.program_id(0) >= singles):
+        cut = (gl.program_id(0) - singles) // rest
+        if cut < cuts:
+            length, longer = frames // cuts, frames % cuts
+            index, first = index - cut * rest, cut * length + min(cut, longer)
+            end = first + length + (cut < longer)
+        else:
+            index, first = index - (number - waves + 1) * cuts * rest, frames
+    row_tiles, column_tiles = gl.cdiv(Y, 4 * S.down), gl.cdiv(X, 4 * S.across)
+    head, tile = index // (row_tiles * column_tiles), index % (row_tiles * column_tiles)
     row_tile, column_tile = grouped_tile(tile, row_tiles, column_tiles, S.band)
-    length, longer = call.T // call.cuts, call.T % call.cuts
-    first, y, x = cut * length + min(cut, longer), row_tile * 4 * S.down, column_tile * 4 * S.across
-    top, left = max(min(y - S.ky // 2, call.Y - S.rows), 0), max(min(x - S.kx // 2, call.X - S.columns), 0)
-    y, x = y + warp // S.across % S.down * 4, x + warp % S.across * 4
-    return Run(head // call.H, head % call.H, first, first + length + (cut < longer), y, x, top, left)
+    y, x = row_tile * 4 * S.down, column_tile * 4 * S.across
+    return Run(afresh(head // H), afresh(head % H), afresh(first), afresh(end), afresh(y), afresh(x), number)
 
 
 @jit
-def origin(tensor, run, y, x):
-    """The address of a vector in frame 0."""
-    pointer, b_stride, _, y_stride, x_stride, h_stride = tensor
-    return pointer.to(gl.int64) + 16 * (run.sequence * b_stride + run.head * h_stride + y * y_stride + x * x_stride)
+def here(run):
+    """The same, but that the addresses which follow from its place hold no registers from one turn to the next."""
+    return Run(run.sequence, run.head, run.first, run.end, afresh(run.y), afresh(run.x), run.number)
+
+
+@jit
+def origin(tensor, run, frame):
+    """The address of the head's first vector in a frame."""
+    return tensor[0].to(gl.int64) + run.sequence * tensor[1] + frame * tensor[2] + run.head * tensor[5]
 
 
 @jit
 def short_stride(tensor, AXIS: gl.constexpr):
-    """In bytes, along Y (2) or X (3), where the plan has seen that it fits in 32 bits."""
-    return tensor[1 + AXIS].to(gl.int32) * 16
+    """Along Y (2) or X (3), where the plan has seen that it fits in 32 bits."""
+    return tensor[1 + AXIS].to(gl.int32)
 
 
 @jit
-def key_frame(run, turn, call, S: gl.constexpr):
-    """A frame outside the grid stands for the one that a window gains by sliding inward, so T has no special cases."""
-    frame = run.first - S.kt // 2 + turn
-    return frame + gl.where(frame < 0, S.kt, gl.where(frame >= call.T, -S.kt, 0))
+def key_at(first, offset, length, WINDOW: gl.constexpr):
+    """Along one axis, the key at `offset` in the halo of the queries from `first` on.
+
+    A place outside the grid stands for the key that a window gains by sliding inward. So the query at `first` + i sees
+    the offsets from i to i + WINDOW - 1 at a border too, and every tile has the same mask.
+    """
+    place = first - WINDOW // 2 + offset
+    return min(place + gl.where(place < 0, WINDOW, gl.where(place >= length, -WINDOW, 0)), length - 1)
 
 
 @jit
-def copy_column(target, source, column, tensor, call, SPLIT: gl.constexpr, GAP: gl.constexpr, S: gl.constexpr):
-    """A thread's piece of one column of a halo, whose vectors are stored row by row. Those from the SPLIT-th on lie
-    GAP bytes further. Only a grid smaller than the halo lacks rows, which become zeros."""
+def copier(run, call, S: gl.constexpr):
+    """A copying thread's place in a stage, its source with strides along T, Y and X, its first row and first column.
+
+    Two warps take the keys and two the values, a row each in turn. Eight threads take a vector.
+    """
+    thread, warp = thread_index(), warp_index()
+    values = warp & 1 != 0
+    source = gl.where(values, origin(call.v, run, 0), origin(call.k, run, 0)) + (thread & 7) * 16
+    t_stride = gl.where(values, call.v[2], call.k[2])
+    y_stride = gl.where(values, short_stride(call.v, 2), short_stride(call.k, 2))
+    # Were this known to be the same in every lane, each use would first move it out of a uniform register.
+    x_stride = gl.where(thread & 32 != 0, short_stride(call.v, 3), short_stride(call.k, 3))
+    return (warp & 1) * S.frame_bytes, source, t_stride, y_stride, x_stride, warp >> 1 & 1, thread >> 3 & 3
+
+
+@jit
+def copy_four(first, SKIPPED: gl.constexpr, source, wanted):
+    """A warp's four vectors, a multiple of four after the `first` piece. That changes one bit of the swizzle."""
+    copy_piece(first ^ SKIPPED % 8 * 16, SKIPPED * VECTOR, source, wanted)
+
+
+@jit
+def within(offset, SIZE: gl.constexpr):
+    return offset.to(gl.uint32) < SIZE
+
+
+@jit
+def full_barrier(count, S: gl.constexpr):
+    """Of the stage that holds the program's `count`-th frame. Its `free` follows."""
+    return shared_base() + S.flags + 4 * FLAGS + 16 * (count % S.stages)
+
+
+@jit
+def set_up(FILLERS: gl.constexpr, S: gl.constexpr):
+    """The flags and the barriers. A stage is full after FILLERS arrivals."""
     thread = thread_index()
-    for row in gl.static_range(S.rows):
-        # The swizzle repeats every four rows or sooner, which leaves few addresses to work out.
-        address = target + piece_offset(row * S.columns % 8 + column, thread) + row * S.columns // 8 * 1024
-        if (row + 1) * S.columns > SPLIT:
-            address += gl.where(row * S.columns + column >= SPLIT, GAP, 0)
-        if row < S.ky:
-            copy_piece(address, source)
-        else:
-            copy_piece_or_zeros(address, source, row >= call.Y)
-        source = moved(source, 1, short_stride(tensor, 2))
+    store_word(shared_base() + S.flags + 4 * thread, 0, thread < FLAGS)
+    if thread < S.stages:
+        barrier_init(full_barrier(thread, S), FILLERS)
+        barrier_init(full_barrier(thread, S) + 8, S.warps)
 
 
 @jit
-def sight(run, top, left, call, S: gl.constexpr):
-    """From (`top`, `left`): the first rows that a thread's two queries see, and a bit for each column that they do."""
-    lane = thread_index() & 31
-    upper, x = run.y + (lane >> 4), run.x + (lane >> 2 & 3)
-    columns = (1 << S.kx) - 1 << window_start(x, call.X, S.kx) - left
-    return window_start(upper, call.Y, S.ky) - top, window_start(upper + 2, call.Y, S.ky) - top, columns
+def await_full(count, S: gl.constexpr):
+    """Returns the stage's address."""
+    barrier_wait(full_barrier(count, S), count // S.stages & 1)
+    return shared_base() + count % S.stages * S.stage_bytes
 
 
 @jit
-def seen(view, row, column, S: gl.constexpr):
-    """Four bits, in the order of a product's registers, for a key and the next in its row."""
-    pair = view[2] >> column & 3
-    upper, lower = (row - view[0]).to(gl.uint32) < S.ky, (row - view[1]).to(gl.uint32) < S.ky
-    return gl.where(upper, pair, 0) | gl.where(lower, pair << 2, 0)
+def await_free(count, S: gl.constexpr):
+    barrier_wait(full_barrier(count, S) + 8, ~(count // S.stages) & 1)
+    return shared_base() + count % S.stages * S.stage_bytes
+
+
+@jit
+def release(count, S: gl.constexpr):
+    barrier_arrive(full_barrier(count, S) + 8)
+
+
+@jit
+def _flag(number, S: gl.constexpr):
+    return shared_base() + S.flags + 4 * (number & FLAGS - 1)
+
+
+@jit
+def distrust(run, wanted, S: gl.constexpr):
+    store_word(_flag(run.number, S), 1, wanted)
+
+
+@jit
+def distrusted(number, S: gl.constexpr):
+    """To be asked after the whole program has ended its first pass."""
+    return in_whole_warp(load_word(_flag(number, S)) != 0)
