@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import math
 import random
@@ -11,10 +12,14 @@ from floorline.hardware.device import H100
 from floorline.kernels.case import case_of
 from floorline.kernels.gqa_decode import plan as planner
 from floorline.kernels.gqa_decode.plan import Plan
+from floorline.kernels.runtime.choice import facts
 from floorline.kernels.runtime.scope import observe
 
 DENSE, INT8, PAGED = "gqa_decode_h32_kv8_d128", "gqa_decode_int8_h32_kv8_d128", "gqa_paged_decode_h32_kv8_d128_ps1"
 SPLIT, WHOLE = Plan("triton", 64, 4, 2, programs=64), Plan("triton", 64, 4, 2, programs=1)
+SORTED = Plan("hopper", 16, 4, 3, programs=1, longest_first=True)
+RING = [Plan("hopper", 16, 4, 2, programs=64), SORTED]
+DIRECT = [Plan("hopper", 16, 4, 1, programs=64), Plan("hopper", 32, 8, 1, programs=1, channels=32)]
 
 
 def normal(*shape, dtype=torch.bfloat16, seed=0):
@@ -91,11 +96,13 @@ def scenario(seed):
 
 
 def plans_for(arguments):
-    """On a GPU, its own choice with and without splits. The portable kernel always."""
+    """Each kernel that can run here, with and without splits."""
     if DEVICE.type != "cuda":
         return [SPLIT, WHOLE]
-    chosen = observe(functools.partial(ops.gqa_decode, **arguments), dry=True)[0].plan
-    return [SPLIT, chosen, Plan(chosen.implementation, chosen.keys, chosen.warps, chosen.stages, programs=1)]
+    call = observe(functools.partial(ops.gqa_decode, **arguments), dry=True)[0]
+    if call.implementation == "triton":
+        return [SPLIT, call.plan, dataclasses.replace(call.plan, programs=1)]
+    return [SPLIT, *RING, *(DIRECT if planner.suits_direct(call.problem) else [])]
 
 
 @pytest.mark.parametrize("seed", range(24 if DEVICE.type == "cuda" else 12))
@@ -196,6 +203,34 @@ def test_pages_past_4_gib():
         with kernel(plan):
             got = ops.gqa_decode(q, cache, cache, page_table=whole([[len(cache) - 2, len(cache) - 1]]))
         assert not faults(DENSE, got, wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 37, 64, 90])
+def test_every_sequence_gets_its_turn_when_the_longest_go_first(batch):
+    """Many lengths tie, and some are out of range."""
+    q, cache = normal(batch, 4, 64), normal(batch, 48, 2, 64, seed=1)
+    lengths = whole(random.Random(batch).choices([-(2**31), -1, 0, 1, 17, 17, 40, 48, 2**31 - 1], k=batch))
+    ends = torch.cat([whole([0]), lengths.clamp(0, 48).cumsum(0).int()])
+    pages, numbers = cache.view(-1, 1, 2, 64), torch.randperm(48 * batch, generator=generator(0), device=DEVICE)
+    for call in (
+        functools.partial(ops.gqa_decode, q, cache, cache, lengths),
+        functools.partial(ops.gqa_decode, q, pages, pages, kv_indptr=ends, kv_indices=numbers),
+    ):
+        with ops.use("reference"):
+            wanted = call()
+        with kernel(SORTED if facts(DEVICE).sm == (9, 0) else None):
+            assert not faults(DENSE, call(out=torch.full_like(q, math.nan)), wanted)
+
+
+def test_a_short_call_needs_no_merge_and_a_large_ragged_one_starts_with_its_longest():
+    def chosen(batch, context, int8=False):
+        return planner.default(planner.Problem(batch, context, 8, 4, 128, paged=True, int8=int8, aligned=True), H100)
+
+    assert chosen(1, 256) == Plan("hopper", 32, 8, stages=1, programs=1, channels=32)
+    assert chosen(16, 128) == Plan("hopper", 32, 8, stages=1, programs=1)
+    assert chosen(1, 64, int8=True).stages > 1
+    assert chosen(64, 1024).longest_first and not chosen(16, 1024).longest_first
 
 
 def test_splits_fill_the_gpu_and_no_more():

@@ -109,6 +109,14 @@ def test_random_sizes_layouts_and_dtypes(seed):
     assert not faults(QSA_SPARSE, run(arguments), expected(arguments))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("splits", [3, 4, 5, 32])
+def test_the_splits_cover_a_full_list(splits):
+    arguments = inputs(2403, topk=512)
+    chosen = Plan("hopper" if "hopper-split" in PLANS else "triton", 32, 2, splits)
+    assert not faults(QSA_SPARSE, run(arguments, chosen), expected(arguments))
+
+
 def _step(index, attention):
     return ops.qsa_sparse_gqa_decode(**attention | {"block_indices": ops.qsa_index_topk(**index)})
 

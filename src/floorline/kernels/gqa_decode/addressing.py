@@ -1,13 +1,14 @@
-"""Where queries and keys are. Both kernels take the same arguments, and call these functions on them."""
+"""Where queries, keys and results are. Every kernel takes the same arguments, and calls these functions on them."""
 
+import math
 from typing import Any
 
 import triton
 import triton.language as tl
 
 from floorline.kernels.gqa_decode.plan import Problem, tile_rows
-from floorline.kernels.gqa_decode.results import result_arguments
 from floorline.kernels.parts.softmax import LOG2_E, split_range
+from floorline.kernels.parts.splits import Merge, store_result
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.slot import Slot
 
@@ -25,18 +26,24 @@ def place_of_program(tile_row, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP
 
 
 @triton.jit
+def sequences_of_grid(ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr):
+    return tl.num_programs(0) // ((GROUP * TOKENS + ROWS - 1) // ROWS * KV_HEADS)
+
+
+@triton.jit
 def _clamped(address, least, most):
     return tl.minimum(tl.maximum(tl.load(address), least), most).to(tl.int32)
 
 
 @triton.jit
 def keys_of_program(
-    sequence, seq_lens, kv_indptr, table_stride, capacity, window, TOKENS: tl.constexpr, PAGE: tl.constexpr,
-    STEP: tl.constexpr,
+    sequence, seq_lens, kv_indptr, table_stride, capacity, window, workspace,
+    TOKENS: tl.constexpr, PAGE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Where the sequence's page numbers start, its length, the first key that any query sees, and this split's range.
 
-    `capacity` bounds a sequence's keys or, with `kv_indptr`, the page numbers of all.
+    `capacity` bounds a sequence's keys or, with `kv_indptr`, the page numbers of all. Without a `workspace` there
+    is one split, and no division.
     """
     if kv_indptr is None:
         offset, length = sequence * table_stride, capacity
@@ -46,23 +53,26 @@ def keys_of_program(
     if seq_lens is not None:
         length = _clamped(seq_lens + sequence, 0, length)
     first = length * 0 if window is None else tl.maximum(length - TOKENS + 1 - window, 0)
-    low, high = split_range(first, length, tl.program_id(1), tl.num_programs(1), STEP)
+    if workspace is None:
+        low, high = first // STEP * STEP, length
+    else:
+        low, high = split_range(first, length, tl.program_id(1), tl.num_programs(1), STEP)
     return offset, length, first, low, high
 
 
 @triton.jit
-def page_of(position, first, high, page_numbers, sequence, PAGE: tl.constexpr):
-    """The page of each position, or -1 outside the range."""
-    inside = (position >= first) & (position < high)
+def page_of(position, first, high, page_numbers, sequence, PAGE: tl.constexpr, otherwise=-1):
+    """The page of each position, or a negative number outside the range."""
+    inside = (position.to(tl.uint32) >= first.to(tl.uint32)) & (position < high)
     if page_numbers is None:
         return tl.where(inside, sequence.to(tl.int32), -1)
     else:
-        return tl.load(page_numbers + position.to(tl.uint32) // PAGE, inside, -1)
+        return tl.load(page_numbers + position.to(tl.uint32) // PAGE, inside, otherwise)
 
 
 @triton.jit
 def exists(page, pages):
-    return (page >= 0) & (page < pages)
+    return (page >= 0) & (page < tl.maximum(pages, 0))  # which the compiler can make one unsigned comparison
 
 
 @triton.jit
@@ -78,6 +88,35 @@ def in_sight(position, token, length, window, TOKENS: tl.constexpr):
     return age >= 0 if window is None else (age >= 0) & (age < window)
 
 
+@triton.jit
+def sink_of(sink, row, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr):
+    """In base 2. It belongs to the first split."""
+    _, _, token, head = place_of_program(row, ROWS, KV_HEADS, GROUP, TOKENS)
+    return tl.load(sink + head, (token < TOKENS) & (tl.program_id(1) == 0), -math.inf).to(tl.float32) * LOG2_E
+
+
+@triton.jit
+def store(
+    result, log_total, sequence, row, channel, targets, lse, workspace,
+    ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr, SIZE: tl.constexpr,
+    LSE_UNIT: tl.constexpr,
+):  # fmt: skip
+    _, _, token, head = place_of_program(row, ROWS, KV_HEADS, GROUP, TOKENS)
+    sequences = sequences_of_grid(ROWS, KV_HEADS, GROUP, TOKENS)
+    store_result(
+        result, log_total, sequence, sequences, token * (KV_HEADS * GROUP) + head, token < TOKENS, channel, targets,
+        TOKENS * KV_HEADS * GROUP, SIZE, LSE_UNIT, workspace, lse,
+    )  # fmt: skip
+
+
+def _lse_unit(t: Any) -> float:
+    return 1.0 if t.lse_base2 or not t.lse else math.log(2)
+
+
+def merge(problem: Problem, t: Any, splits: int) -> Merge:
+    return Merge(t.workspace, t.output, problem.length, problem.kv_heads * problem.rows, splits, t.lse, _lse_unit(t))
+
+
 def _scale_strides(scale: Slot | None) -> tuple[int, ...]:
     return (0, 0, 0, 0, *(scale.strides if scale else ()))[-4:-1]
 
@@ -88,14 +127,15 @@ def arguments(problem: Problem, t: Any, split: bool) -> tuple[Any, ...]:
     capacity = t.kv_indices.shape[0] if t.kv_indices else page_size * (t.page_table.shape[1] if t.page_table else 1)
     # The tokens that share scales; 0 if the whole cache does.
     block = ceil_div(page_size, max(1, t.k_scale.shape[1])) if t.k_scale and len(t.k_scale.shape) == 4 else 0
-    o_b, lse_stride, lse_unit = result_arguments(t)
+    # With `kv_indptr`, the pages of an average sequence.
+    table_stride = t.page_table.strides[0] if t.page_table else capacity // max(1, t.q.shape[0])
     return (
         *(t.q, t.k_cache, t.v_cache, t.k_scale, t.v_scale, t.seq_lens, t.page_table or t.kv_indices, t.kv_indptr),
         *(t.sink, t.output, t.lse, t.workspace if split else None),
         *(t.q.strides[0], t.q.strides[1], t.q.strides[-2], *t.k_cache.strides[:3], *t.v_cache.strides[:3]),
-        *(*_scale_strides(t.k_scale), *_scale_strides(t.v_scale), o_b),
-        *(t.page_table.strides[0] if t.page_table else 0, lse_stride, capacity, pages, t.window, block),
+        *(*_scale_strides(t.k_scale), *_scale_strides(t.v_scale), t.output.strides[0]),
+        *(table_stride, t.lse.strides[0] if t.lse else 0, capacity, pages, t.window, block),
         (problem.head_size**-0.5 if t.sm_scale is None else float(t.sm_scale)) * LOG2_E.value,
         *(problem.kv_heads, problem.rows // tokens, tokens, problem.head_size, page_size if problem.paged else 0),
-        *(lse_unit, tile_rows(problem)),
+        *(_lse_unit(t), tile_rows(problem)),
     )

@@ -1,4 +1,4 @@
-"""Decode attention in which every warp streams keys of its own, and the warps meet only at the end.
+"""Decode attention in which every warp streams keys of its own through a ring in shared memory.
 
 The products are transposed: keys run down a tile and queries across it, because a tensor-core product needs 16 rows but
 only 8 columns, and a KV head usually has 4 to 8 queries. The first axis of every tile is the warp.
@@ -16,15 +16,20 @@ from floorline.kernels.gqa_decode.addressing import (
     exists,
     in_sight,
     keys_of_program,
+    merge,
     page_of,
     place_of_program,
+    sequences_of_grid,
     within_page,
 )
-from floorline.kernels.gqa_decode.plan import Plan, Problem, split_count, unsplit_programs
-from floorline.kernels.gqa_decode.results import MERGE_VARYING, finish, merge_launch, merge_splits
+from floorline.kernels.gqa_decode.direct import gqa_direct_kernel
+from floorline.kernels.gqa_decode.plan import Plan, Problem, split_count, suits_direct, unsplit_programs
+from floorline.kernels.gqa_decode.schedule import longest_first
+from floorline.kernels.gqa_decode.warps import cells_at, finish, merged_warps, near_start, no_page, source_of
 from floorline.kernels.parts.codes import signed_bytes
+from floorline.kernels.parts.overlapped_merge import overlapped
+from floorline.kernels.parts.registers import along
 from floorline.kernels.parts.softmax import advance
-from floorline.kernels.planning import next_power_of_2
 from floorline.kernels.runtime.gluon import (
     async_commit,
     async_load,
@@ -34,52 +39,23 @@ from floorline.kernels.runtime.gluon import (
     jit,
     mma_v2,
     release_next_kernel,
-    wait_for_previous_kernel,
 )
 from floorline.kernels.runtime.launch import Launch
 
 
 @jit
-def _along(size: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
-    """0 to `size` along one of a tile's three axes."""
-    if AXIS == 0:
-        return gl.arange(0, size, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
-    elif AXIS == 1:
-        return gl.arange(0, size, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
-    else:
-        return gl.arange(0, size, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
-
-
-@jit
-def _fetch(buffer, source, sequence, page, place, wanted, PAGE: gl.constexpr):
-    """Starts copying the vector at each `page` and `place`, as the buffer's type. The unwanted ones become zeros."""
-    base, page_stride, place_stride = source
-    starts = base + (page.to(gl.int64) if PAGE else sequence) * page_stride + place.to(gl.int64) * place_stride
-    WIDTH: gl.constexpr = buffer.shape[2]
-    LAYOUT: gl.constexpr = page.type.layout
-    async_load(buffer, starts.to(gl.pointer_type(buffer.dtype)) + _along(WIDTH, 2, LAYOUT), wanted)
-
-
-@jit
-def _fetch_scales(buffers, sources, stage, start, span, page_numbers, block, KEYS: gl.constexpr, PAGE: gl.constexpr):
-    """For each warp, those of its first key. Scales for the whole cache have strides of 0 and a `block` of 0."""
-    sequence, _, high, pages = span
-    WARPS: gl.constexpr = buffers[0].shape[1]
-    LAYOUT: gl.constexpr = gl.BlockedLayout(
-        [1, 1, min(2, buffers[0].shape[3] // 32)], [1, 1, 32], [WARPS, 1, 1], [2, 1, 0]
-    )
-    lead = start + _along(WARPS, 0, LAYOUT) * KEYS
-    page, place = page_of(lead, 0, high, page_numbers, sequence, PAGE), within_page(lead, PAGE) // max(block, 1)
+def _fetch(buffers, sources, stage, page, place, wanted, PAGE: gl.constexpr):
+    """Starts copying K's and V's vector at each `page` and `place`. The unwanted ones become zeros."""
     for i in gl.static_range(2):
-        _fetch(buffers[i].index(stage), sources[i], sequence, page, place, exists(page, pages) | (block == 0), PAGE)
+        async_load(buffers[i].index(stage), cells_at(sources[i], page, place, PAGE), wanted)
 
 
 @jit
-def _fetch_step(buffers, sources, stage, position, page, span, PAGE: gl.constexpr):
-    for i in gl.static_range(2):
-        _fetch(
-            buffers[i].index(stage), sources[i], span[0], page, within_page(position, PAGE), exists(page, span[3]), PAGE
-        )
+def _fetch_scales(buffers, sources, stage, lead, span, page_numbers, block, PAGE: gl.constexpr):
+    """For each warp, those of its key `lead`. Scales for the whole cache have strides of 0 and a `block` of 0."""
+    sequence, high, pages = span
+    page, place = page_of(lead, 0 * high, high, page_numbers, sequence, PAGE), within_page(lead, PAGE) // max(block, 1)
+    _fetch(buffers, sources, stage, page, place, exists(page, pages) | (block == 0), PAGE)
 
 
 @jit
@@ -100,26 +76,9 @@ def _scaled(queries, scales):
 
 
 @jit
-def _merged_warps(total, top, weight):
-    """From [warps, channels, rows] and [warps, rows] to [rows, channels] and [rows], through shared memory."""
-    WARPS: gl.constexpr = total.shape[0]
-    ROWS: gl.constexpr = total.shape[2]
-    WIDE: gl.constexpr = max(1, WARPS // ROWS)
-    ACROSS: gl.constexpr = gl.BlockedLayout([WARPS, 1, 2], [1, 1, 32], [1, WARPS // WIDE, WIDE], [2, 1, 0])
-    totals = gl.allocate_shared_memory(
-        gl.float32, [WARPS, ROWS, total.shape[1]], gl.SwizzledSharedLayout(8, 2, 4, [2, 1, 0]), total.permute(0, 2, 1)
-    )
-    tops = gl.allocate_shared_memory(gl.float32, top.shape, gl.SwizzledSharedLayout(1, 1, 1, [0, 1]), top)
-    weights = gl.allocate_shared_memory(gl.float32, top.shape, gl.SwizzledSharedLayout(1, 1, 1, [0, 1]), weight)
-    barrier()
-    each_top = tops.load(gl.SliceLayout(2, ACROSS))
-    overall = gl.max(each_top, 0)
-    _, shift, _ = advance(overall, overall)
-    factors = gl.exp2(each_top - shift[None, :])
-    merged = gl.sum(totals.load(ACROSS) * factors[:, :, None], 0)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, merged.type.layout)
-    merged_weight = gl.sum(weights.load(gl.SliceLayout(2, ACROSS)) * factors, 0)
-    return merged, gl.convert_layout(overall, BY_ROW), gl.convert_layout(merged_weight, BY_ROW)
+def _one_copy(values):
+    """The even columns. The compiler then drops most of the work on the others."""
+    return values.reshape(values.shape[:-1] + [values.shape[-1] // 2, 2]).split()[0]  # noqa: RUF005
 
 
 @jit(do_not_specialize=VARYING)
@@ -128,9 +87,11 @@ def gqa_stream_kernel(
     q_b, q_t, q_h, k_p, k_t, k_h, v_p, v_t, v_h, ks_p, ks_t, ks_h, vs_p, vs_t, vs_h, o_b,
     table_stride, lse_stride, capacity, pages, window, block, scale,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr,
-    LSE_UNIT: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr, WARPS: gl.constexpr, STAGES: gl.constexpr,
+    LSE_UNIT: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, SORTED: gl.constexpr,
 ):  # fmt: skip
-    """A step gives each warp KEYS keys."""
+    """A step gives each warp KEYS keys. SORTED starts the longest sequences first."""
+    WARPS: gl.constexpr = gl.num_warps()
+    COPIES: gl.constexpr = 2 if GROUP * TOKENS <= 4 else 1  # columns of a query, so that each thread ends with one
     INT8: gl.constexpr = k_scale is not None
     WORDS: gl.constexpr = SIZE // 2 if INT8 else SIZE
     LANES: gl.constexpr = min(8, WORDS // 8)
@@ -144,53 +105,68 @@ def gqa_stream_kernel(
 
     if workspace is not None:
         release_next_kernel()
-    sequence, kv_head, token, head = place_of_program(_along(ROWS, 2, RIGHT), ROWS, KV_HEADS, GROUP, TOKENS)
+    sequence, kv_head, token, head = place_of_program(along(ROWS, 2, RIGHT) // COPIES, ROWS, KV_HEADS, GROUP, TOKENS)
+    if SORTED:
+        sequence = longest_first(sequence, sequences_of_grid(ROWS, KV_HEADS, GROUP, TOKENS), seq_lens, kv_indptr)
     offset, length, first, low, high = keys_of_program(
-        sequence, seq_lens, kv_indptr, table_stride, capacity, window, TOKENS, PAGE, KEYS
+        sequence, seq_lens, kv_indptr, table_stride, capacity, window, workspace, TOKENS, PAGE, KEYS
     )
+    key, otherwise = along(WARPS, 0, COPY) * KEYS + along(KEYS, 1, COPY), -1
+    if kv_indptr is not None and workspace is None and not SORTED:
+        otherwise = no_page(page_numbers, near_start(sequence, table_stride, key), capacity)
     if page_numbers is not None:
         page_numbers += offset
-    copied = low + _along(WARPS, 0, COPY) * KEYS + _along(KEYS, 1, COPY)
-    page, span = page_of(copied, first, high, page_numbers, sequence, PAGE), (sequence, first, high, pages)
+    copied = low + key
+    page = page_of(copied, first, high, page_numbers, sequence, PAGE, otherwise)
 
-    q += sequence * q_b + token.to(gl.int64) * q_t + head.to(gl.int64) * q_h + 0 * _along(WARPS, 0, RIGHT)
+    q += sequence * q_b + token.to(gl.int64) * q_t + head.to(gl.int64) * q_h + 0 * along(WARPS, 0, RIGHT)
     if INT8:
-        q_even = gl.load(q + 2 * _along(WORDS, 1, RIGHT), token < TOKENS, 0)
-        q_odd = gl.load(q + 2 * _along(WORDS, 1, RIGHT) + 1, token < TOKENS, 0)
+        q_even = gl.load(q + 2 * along(WORDS, 1, RIGHT), token < TOKENS, 0)
+        q_odd = gl.load(q + 2 * along(WORDS, 1, RIGHT) + 1, token < TOKENS, 0)
         PAIR: gl.constexpr = gl.int64 if k_scale.dtype.element_ty == gl.float32 else gl.int32
         k_scales = gl.allocate_shared_memory(PAIR, [STAGES, WARPS, 1, WORDS], PLAIN)
         v_scales = gl.allocate_shared_memory(PAIR, [STAGES, WARPS, 1, WORDS], PLAIN)
         scales = (k_scales, v_scales)
-        scale_sources = ((k_scale + kv_head * ks_h, ks_p, ks_t), (v_scale + kv_head * vs_h, vs_p, vs_t))
+        SCALES: gl.constexpr = gl.BlockedLayout([1, 1, min(2, WORDS // 32)], [1, 1, 32], [WARPS, 1, 1], [2, 1, 0])
+        scale_sources = (
+            source_of(k_scale + kv_head * ks_h, ks_p, ks_t, sequence, along(WORDS, 2, SCALES), PAIR, PAGE),
+            source_of(v_scale + kv_head * vs_h, vs_p, vs_t, sequence, along(WORDS, 2, SCALES), PAIR, PAGE),
+        )
+        lead, span = along(WARPS, 0, SCALES) * KEYS, (sequence, high, pages)
         odd = gl.zeros([WARPS, WORDS, ROWS], gl.float32, PRODUCT)
     else:
-        queries = gl.load(q + _along(WORDS, 1, RIGHT), token < TOKENS, 0)
+        queries = gl.load(q + along(WORDS, 1, RIGHT), token < TOKENS, 0)
     STORED: gl.constexpr = gl.int16 if INT8 else k_cache.dtype.element_ty
     k_tiles = gl.allocate_shared_memory(STORED, [STAGES, WARPS, KEYS, WORDS], SWIZZLED)
     v_tiles = gl.allocate_shared_memory(STORED, [STAGES, WARPS, KEYS, WORDS], SWIZZLED)
-    tiles, sources = (k_tiles, v_tiles), ((k_cache + kv_head * k_h, k_p, k_t), (v_cache + kv_head * v_h, v_p, v_t))
+    tiles = (k_tiles, v_tiles)
+    sources = (
+        source_of(k_cache + kv_head * k_h, k_p, k_t, sequence, along(WORDS, 2, COPY), STORED, PAGE),
+        source_of(v_cache + kv_head * v_h, v_p, v_t, sequence, along(WORDS, 2, COPY), STORED, PAGE),
+    )
     for early in gl.static_range(STAGES - 1):
         next_page = page_of(copied + STEP, first, high, page_numbers, sequence, PAGE)
-        _fetch_step(tiles, sources, early, copied, page, span, PAGE)
+        _fetch(tiles, sources, early, page, within_page(copied, PAGE), exists(page, pages), PAGE)
         if INT8:
-            _fetch_scales(scales, scale_sources, early, low + early * STEP, span, page_numbers, block, KEYS, PAGE)
+            _fetch_scales(scales, scale_sources, early, low + early * STEP + lead, span, page_numbers, block, PAGE)
         async_commit()
         page, copied = next_page, copied + STEP
 
     top = gl.full([WARPS, ROWS], -math.inf, gl.float32, gl.SliceLayout(1, PRODUCT))
     sums = gl.zeros([WARPS, KEYS, ROWS], gl.float32, PRODUCT)
     total = gl.zeros([WARPS, WORDS, ROWS], gl.float32, PRODUCT)
-    for step in range((high - low + STEP - 1) // STEP):
-        start, oldest, newest = low + step * STEP, step % STAGES, (step + STAGES - 1) % STAGES
-        next_page = page_of(copied + STEP, first, high, page_numbers, sequence, PAGE)
-        position = start + _along(WARPS, 0, PRODUCT) * KEYS + _along(KEYS, 1, PRODUCT)
+    oldest = 0
+    for start in range(low, high, STEP):
+        newest = gl.where(oldest == 0, STAGES, oldest) - 1
+        position = start + along(WARPS, 0, PRODUCT) * KEYS + along(KEYS, 1, PRODUCT)
         its_page, ahead = page_of(position, first, high, page_numbers, sequence, PAGE), start + (STAGES - 1) * STEP
         if ahead < high:
-            _fetch_step(tiles, sources, newest, copied, page, span, PAGE)
+            _fetch(tiles, sources, newest, page, within_page(copied, PAGE), exists(page, pages), PAGE)
             if INT8:
-                _fetch_scales(scales, scale_sources, newest, ahead, span, page_numbers, block, KEYS, PAGE)
+                _fetch_scales(scales, scale_sources, newest, ahead + lead, span, page_numbers, block, PAGE)
+            copied += STEP
+            page = page_of(copied, first, high, page_numbers, sequence, PAGE)
         async_commit()
-        page, copied = next_page, copied + STEP
         async_wait(STAGES - 1)
         barrier()
 
@@ -204,7 +180,7 @@ def gqa_stream_kernel(
             scores = mma_v2(keys, queries, scores)
         visible = exists(its_page, pages)
         if TOKENS > 1:
-            column_token = place_of_program(_along(ROWS, 2, PRODUCT), ROWS, KV_HEADS, GROUP, TOKENS)[2]
+            column_token = place_of_program(along(ROWS, 2, PRODUCT) // COPIES, ROWS, KV_HEADS, GROUP, TOKENS)[2]
             visible = visible & in_sight(position, column_token, length, window, TOKENS)
         scores = gl.where(visible, scores * scale, -math.inf)
         top, shift, decay = advance(top, gl.max(scores, 1))
@@ -220,43 +196,34 @@ def gqa_stream_kernel(
             odd = odd * decay + mma_v2(v_odd, rounded, gl.zeros_like(odd)) * of_odd.to(gl.float32)
         else:
             total = mma_v2(values, rounded, total * decay)
+        oldest = gl.where(oldest == STAGES - 1, 0, oldest + 1)
         barrier()
 
     async_wait(0)  # a split with no keys has copies of zeros under way
     if INT8:
         total = gl.join(total, odd).permute(0, 1, 3, 2).reshape(WARPS, SIZE, ROWS)
-    merged, merged_top, weight = _merged_warps(total, top, gl.sum(sums, 1))
-    _, _, row_token, row_head = place_of_program(gl.arange(0, ROWS, weight.type.layout), ROWS, KV_HEADS, GROUP, TOKENS)
+    weight = gl.sum(sums, 1)
+    if COPIES == 2:
+        total, top, weight = _one_copy(total), _one_copy(top), _one_copy(weight)
+    merged, merged_top, merged_weight = merged_warps(total.permute(0, 2, 1), top, weight)
     channel = gl.arange(0, SIZE, gl.SliceLayout(0, merged.type.layout))
     finish(
-        merged, merged_top, weight, sequence, row_token, row_head, channel, sink, output, lse, workspace, o_b,
-        lse_stride, ROWS, KV_HEADS, GROUP, TOKENS, SIZE, LSE_UNIT,
+        merged, merged_top, merged_weight, sequence, channel, sink, (output, o_b, lse_stride), lse, workspace,
+        ROWS, KV_HEADS, GROUP, TOKENS, SIZE, LSE_UNIT,
     )  # fmt: skip
 
 
-@jit(do_not_specialize=MERGE_VARYING)
-def gqa_overlapped_merge_kernel(
-    workspace, output, lse, splits, o_b, lse_stride,
-    LSE_UNIT: gl.constexpr, QUERIES: gl.constexpr, SIZE: gl.constexpr, SPLITS: gl.constexpr, CHANNELS: gl.constexpr,
-    WARPS: gl.constexpr,
-):  # fmt: skip
-    """Waits on the SMs while the splits run. A thread holds up to 16 splits, so that most merges need no shuffle."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHANNELS // 32], [1, 32], [WARPS, 1], [1, 0])
-    split, channel = gl.arange(0, SPLITS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT))
-    wait_for_previous_kernel()
-    merge_splits(workspace, output, lse, splits, o_b, lse_stride, split, channel, LSE_UNIT, QUERIES, SIZE, CHANNELS)
-
-
-def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
-    splits = split_count(problem, plan)
-    return Launch(
-        gqa_stream_kernel,
-        (unsplit_programs(problem), splits, 1),
-        (*arguments(problem, t, splits > 1), plan.keys, plan.warps, plan.stages),
-        {"num_warps": plan.warps},
-    )
-
-
-def merge(problem: Problem, plan: Plan, t: Any) -> Launch:
-    (grid, merging), warps = merge_launch(problem, plan, t), max(1, next_power_of_2(split_count(problem, plan)) // 16)
-    return Launch(gqa_overlapped_merge_kernel, grid, (*merging, warps), {"num_warps": warps, "launch_pdl": True})
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
+    programs, splits = unsplit_programs(problem), split_count(problem, plan)
+    common = (*arguments(problem, t, splits > 1), plan.keys)
+    # Left to itself, ptxas delays loads to save registers. Given all 255, it spills in the INT8 kernel.
+    options = {"num_warps": plan.warps, "maxnreg": 248}
+    if plan.stages == 1 and suits_direct(problem):
+        channels = min(plan.channels, problem.head_size)
+        attend = Launch(
+            gqa_direct_kernel, (programs, splits, problem.head_size // channels), (*common, channels), options
+        )
+    else:
+        ring = (max(2, plan.stages), plan.longest_first and bool(t.seq_lens or t.kv_indptr))
+        attend = Launch(gqa_stream_kernel, (programs, splits, 1), (*common, *ring), options)
+    return [attend, overlapped(merge(problem, t, splits))] if splits > 1 else [attend]

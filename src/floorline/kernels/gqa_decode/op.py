@@ -1,6 +1,5 @@
 """The public call."""
 
-import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +10,9 @@ from torch import Tensor
 from floorline.kernels.gqa_decode import plan, reference
 from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.dispatch import Op, Result, split_out
-from floorline.kernels.runtime.slot import FLOATS, Slot, require_number
+from floorline.kernels.runtime.slot import FLOATS, HALVES, INDICES, Slot, require_number
 
-MAX_KEYS = 2**31 - 2**11  # of a sequence; positions are 32-bit
-_INDICES = (torch.int32, torch.int64)
+MAX_KEYS = 2**31 - 2**17  # of a sequence; positions are 32-bit, and run some steps of every split past the end
 _OPTIONAL = ("seq_lens", "k_scale", "v_scale", "page_table", "kv_indptr", "kv_indices", "sink")
 
 
@@ -115,11 +113,11 @@ def _check_indices(t: Any) -> None:
     ]
     for slot, shape in shapes:
         if slot:
-            slot.require(shape, _INDICES)
+            slot.require(shape, INDICES)
 
 
 def _check(t: Any) -> None:
-    t.q.require(["B", "T", "Hq", "D"] if len(t.q.shape) == 4 else ["B", "Hq", "D"], [torch.bfloat16, torch.float16])
+    t.q.require(["B", "T", "Hq", "D"] if len(t.q.shape) == 4 else ["B", "Hq", "D"], HALVES)
     tokens, heads, size = (1, *t.q.shape[1:])[-3:]
     if not 0 < size <= plan.MAX_HEAD_SIZE:
         raise ValueError(f"q: the head size must be 1 to {plan.MAX_HEAD_SIZE}, got {size}")
@@ -179,12 +177,6 @@ def _trial(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
     )
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
-    merging = [kernels.merge(problem, chosen, t)] if plan.split_count(problem, chosen) > 1 else []
-    return [kernels.attend(problem, chosen, t), *merging]
-
-
 def _reference(t: Any) -> None:
     options = {name: getattr(t, name) for name in (*_OPTIONAL, "sm_scale", "window")}
     output, lse = reference.attend(t.q, t.k_cache, t.v_cache, **options)
@@ -202,7 +194,6 @@ _OP = Op(
     results=_results,
     problem=_problem,
     planner=plan,
-    launches=_launches,
     reference=_reference,
     trial=_trial,
 )

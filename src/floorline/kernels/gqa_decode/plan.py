@@ -1,7 +1,8 @@
 """Choosing a kernel, a step and a number of splits.
 
 Decode attention reads each key and value once, so a plan's job is to keep enough loads in flight on every SM. A
-program takes one KV head of one sequence, and the keys are split among several programs until the GPU is full.
+program takes one KV head of one sequence, and the keys are split among several programs until the GPU is full. A call
+of a few hundred keys waits on latency instead, and gets the kernel with the fewest instructions.
 """
 
 from dataclasses import dataclass, replace
@@ -38,8 +39,10 @@ class Plan:
     implementation: str
     keys: int  # in a step: of a program, or in the hopper kernel of each warp
     warps: int
-    stages: int
+    stages: int  # 1 stands for the direct kernel, where that suits
     programs: int  # keys are split until there are about this many
+    channels: int = MAX_HEAD_SIZE  # of the values, that a program of the direct kernel takes
+    longest_first: bool = False  # of the sequences, in the hopper kernel with a ring
 
 
 def padded_size(problem: Problem) -> int:
@@ -57,6 +60,10 @@ def unsplit_programs(problem: Problem) -> int:
 def split_count(problem: Problem, plan: Plan) -> int:
     step = plan.keys * (plan.warps if plan.implementation == "hopper" else 1)
     return max(1, min(plan.programs // max(1, unsplit_programs(problem)), problem.context // step, MAX_SPLITS))
+
+
+def suits_direct(problem: Problem) -> bool:
+    return not problem.int8 and problem.rows <= 8 and problem.head_size <= 128
 
 
 def portable(problem: Problem, device: Device) -> Plan:
@@ -81,16 +88,35 @@ def _hopper(problem: Problem, warps: int, stages: int, programs: int) -> Plan:
     return Plan("hopper", keys, min(warps, 4) if problem.head_size > 128 else warps, stages, programs)
 
 
+def _direct(problem: Problem, device: Device) -> Plan | None:
+    """For a call so short that every program can take its keys in one step."""
+    programs, sms = unsplit_programs(problem), device.multiprocessors
+    if not suits_direct(problem) or programs > sms:
+        return None
+    ragged = problem.paged and problem.length > 1  # `context` is then about half of the longest
+    longest = problem.context * (2 if ragged else 1)
+    if longest > 256:
+        return Plan("hopper", 16, 4, 1, sms) if programs * longest <= 64 * sms else None
+    plan = Plan("hopper", 16 if longest <= 128 else 32, 4 if longest <= 64 else 8, 1, 1)
+    if programs * problem.head_size // 32 <= sms:  # programs that each read all of K and a part of V need no merge
+        return replace(plan, channels=32)
+    return plan if ragged else None  # with every warp busy, the ring is up to 13% faster
+
+
 def default(problem: Problem, device: Device) -> Plan:
     if not (device.sm == (9, 0) and problem.aligned and problem.head_size in (64, 128, 256)):
         return portable(problem, device)
+    if direct := _direct(problem, device):
+        return direct
     waves = unsplit_programs(problem) / device.multiprocessors
     if _splitting_pays(problem, device):
         return _hopper(problem, 4, 2, device.multiprocessors)
+    if waves > 2 and problem.paged and problem.context >= 512:
+        return replace(_hopper(problem, 4, 2 if problem.int8 and waves > 3 else 3, 1), longest_first=True)
     if waves > 1:
         return _hopper(problem, 2 if waves > 3 and not problem.paged else 4, 2 if waves > 3 else 3, 1)
     if problem.context > 64 and (waves < 0.75 or problem.paged):  # an SM has more than its share to stream
-        return _hopper(problem, 8, 2, 1)
+        return _hopper(problem, 8, 3 if problem.paged and not problem.int8 else 2, 1)
     return _hopper(problem, 4, 3 if problem.int8 else 2, 1)
 
 

@@ -1,4 +1,4 @@
-"""Split-key decode attention for any layout, and the kernel that merges the splits.
+"""Split-key decode attention for any layout.
 
 Scales never touch an INT8 cache's codes: K's go into the query, and V's into each step's result.
 """
@@ -15,20 +15,17 @@ from floorline.kernels.gqa_decode.addressing import (
     exists,
     in_sight,
     keys_of_program,
+    merge,
     page_of,
     place_of_program,
+    sink_of,
+    store,
     within_page,
 )
 from floorline.kernels.gqa_decode.plan import Plan, Problem, padded_size, split_count, unsplit_programs
-from floorline.kernels.gqa_decode.results import MERGE_VARYING, finish, merge_launch, merge_splits
-from floorline.kernels.parts.softmax import advance
+from floorline.kernels.parts.softmax import advance, conclude
+from floorline.kernels.parts.vectors import load_vectors
 from floorline.kernels.runtime.launch import Launch
-
-
-@triton.jit
-def _vectors(starts, wanted, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    channel = tl.arange(0, PADDED)[None, :]
-    return tl.load(starts[:, None] + channel, wanted[:, None] & ((channel < SIZE) | (SIZE == PADDED)), 0)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -39,28 +36,29 @@ def gqa_decode_kernel(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     LSE_UNIT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
-    sequence, kv_head, token, head = place_of_program(tl.arange(0, ROWS), ROWS, KV_HEADS, GROUP, TOKENS)
+    row = tl.arange(0, ROWS)
+    sequence, kv_head, token, head = place_of_program(row, ROWS, KV_HEADS, GROUP, TOKENS)
     offset, length, first, low, high = keys_of_program(
-        sequence, seq_lens, kv_indptr, table_stride, capacity, window, TOKENS, PAGE, KEYS
+        sequence, seq_lens, kv_indptr, table_stride, capacity, window, workspace, TOKENS, PAGE, KEYS
     )
     if page_numbers is not None:
         page_numbers += offset
     q += sequence * q_b + token.to(tl.int64) * q_t + head.to(tl.int64) * q_h
-    queries, channel = _vectors(q, token < TOKENS, SIZE, PADDED), tl.arange(0, PADDED)
+    queries, channel = load_vectors(q, token < TOKENS, SIZE, PADDED), tl.arange(0, PADDED)
     top, weight = tl.full((ROWS,), -math.inf, tl.float32), tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, PADDED), tl.float32)
     for start in range(low, high, KEYS):
         position = start + tl.arange(0, KEYS)
         page, place = page_of(position, first, high, page_numbers, sequence, PAGE), within_page(position, PAGE)
         seen, page, place = exists(page, pages), page.to(tl.int64), place.to(tl.int64)
-        keys = _vectors(k_cache + page * k_p + place * k_t + kv_head * k_h, seen, SIZE, PADDED)
-        values = _vectors(v_cache + page * v_p + place * v_t + kv_head * v_h, seen, SIZE, PADDED)
+        keys = load_vectors(k_cache + page * k_p + place * k_t + kv_head * k_h, seen, SIZE, PADDED)
+        values = load_vectors(v_cache + page * v_p + place * v_t + kv_head * v_h, seen, SIZE, PADDED)
         if k_scale is None:
             scores = tl.dot(queries, keys.T)
         else:
             # Scales for the whole cache have strides of 0, and apply even if this step's first page does not exist.
             lead = tl.cast(start, tl.int32)
-            its_page = page_of(lead, 0, high, page_numbers, sequence, PAGE).to(tl.int64)
+            its_page = page_of(lead, 0 * lead, high, page_numbers, sequence, PAGE).to(tl.int64)
             its_block = (within_page(lead, PAGE) // max(block, 1)).to(tl.int64)
             scaled = (exists(its_page, pages) | (block == 0)) & (channel < SIZE)
             k_factor = tl.load(k_scale + its_page * ks_p + its_block * ks_t + kv_head * ks_h + channel, scaled, 0)
@@ -76,30 +74,21 @@ def gqa_decode_kernel(
             total = tl.dot(weights.to(values.dtype), values, total)
         else:
             total += tl.dot(weights.to(values.dtype), values) * v_factor.to(tl.float32)[None, :]
-    finish(
-        total, top, weight, sequence, token, head, channel, sink, output, lse, workspace, o_b, lse_stride,
+    log_total, factor = conclude(
+        top, weight, None if sink is None else sink_of(sink, row, ROWS, KV_HEADS, GROUP, TOKENS)
+    )
+    store(
+        total * factor[:, None], log_total, sequence, row, channel, (output, o_b, lse_stride), lse, workspace,
         ROWS, KV_HEADS, GROUP, TOKENS, SIZE, LSE_UNIT,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=MERGE_VARYING)
-def gqa_merge_kernel(
-    workspace, output, lse, splits, o_b, lse_stride,
-    LSE_UNIT: tl.constexpr, QUERIES: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    split, channel = tl.arange(0, SPLITS), tl.arange(0, CHANNELS)
-    merge_splits(workspace, output, lse, splits, o_b, lse_stride, split, channel, LSE_UNIT, QUERIES, SIZE, CHANNELS)
-
-
-def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     splits = split_count(problem, plan)
-    return Launch(
+    attend = Launch(
         gqa_decode_kernel,
         (unsplit_programs(problem), splits, 1),
         (*arguments(problem, t, splits > 1), plan.keys, padded_size(problem)),
         {"num_warps": plan.warps, "num_stages": plan.stages},
     )
-
-
-def merge(problem: Problem, plan: Plan, t: Any) -> Launch:
-    return Launch(gqa_merge_kernel, *merge_launch(problem, plan, t), {"num_warps": 4})
+    return [attend, merge(problem, t, splits).launch()] if splits > 1 else [attend]

@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from floorline.kernels.parts.splits import Merge, store_result
 from floorline.kernels.qsa_sparse_gqa_decode import plan
 from floorline.kernels.qsa_sparse_gqa_decode.plan import Problem
 
@@ -32,6 +33,34 @@ def locate(block, wanted, page_numbers, pages, PAGE: tl.constexpr):
     first = block.to(tl.uint32) * BLOCK
     page = tl.load(page_numbers + first // PAGE, wanted, -1)
     return page.to(tl.int64), (first % PAGE).to(tl.int64), (page >= 0) & (page < pages)
+
+
+@triton.jit
+def store(
+    result, log_total, tile_row, channel, output, workspace, o_b,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+):  # fmt: skip
+    row, _, head, real = place_of_program(tile_row, KV_HEADS, GROUP)
+    rows = tl.num_programs(0) // ((GROUP + ROWS - 1) // ROWS * KV_HEADS)
+    store_result(
+        result,
+        log_total,
+        row,
+        rows,
+        head,
+        real,
+        channel,
+        (output, o_b, 0),
+        KV_HEADS * GROUP,
+        SIZE,
+        1.0,
+        workspace,
+        None,
+    )
+
+
+def merge(problem: Problem, t: Any, splits: int) -> Merge:
+    return Merge(t.workspace, t.output, problem.length, problem.kv_heads * problem.group, splits)
 
 
 def arguments(problem: Problem, t: Any, split: bool) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ second. Splits take the list's steps in turn, so that a short list is shared as 
 import math
 from typing import Any
 
+from floorline.kernels.parts.overlapped_merge import conclude_quickly, overlapped
 from floorline.kernels.parts.prefetch import prefetch
 from floorline.kernels.parts.softmax import LOG2_E, advance
 from floorline.kernels.qsa_sparse_gqa_decode.addressing import (
@@ -17,10 +18,11 @@ from floorline.kernels.qsa_sparse_gqa_decode.addressing import (
     arguments,
     length_of,
     locate,
+    merge,
     place_of_program,
+    store,
 )
 from floorline.kernels.qsa_sparse_gqa_decode.plan import HOPPER_LISTED, Plan, Problem, split_count, unsplit_programs
-from floorline.kernels.qsa_sparse_gqa_decode.results import finish, merge_launch, merge_splits
 from floorline.kernels.runtime.gluon import (
     async_commit,
     async_load,
@@ -31,16 +33,14 @@ from floorline.kernels.runtime.gluon import (
     mma_v2,
     reinterpret,
     release_next_kernel,
-    wait_for_previous_kernel,
 )
 from floorline.kernels.runtime.launch import Launch
 
-LISTED = gl.constexpr(HOPPER_LISTED)
 UNIT = gl.constexpr(16)  # elements; offsets in this unit reach 64 GiB with 31 bits
 
 
 @jit
-def _entries(entries, listed, KEYS: gl.constexpr):
+def _entries(entries, listed, KEYS: gl.constexpr, LISTED: gl.constexpr):
     """This split's blocks, and for each the number of steps that reach it."""
     ENTRIES: gl.constexpr = KEYS // BLOCK
     own = gl.arange(0, LISTED, gl.SliceLayout(1, gl.BlockedLayout([1, BLOCK], [32, 1], [4, 1], [1, 0])))
@@ -56,6 +56,7 @@ def _offset(page, place, strides):
 @jit
 def _tabulate(page, place, seen, strides, KEYS: gl.constexpr):
     """Each token's offset in the cache or -1, as [steps, KEYS] in shared memory."""
+    LISTED: gl.constexpr = page.shape[0]
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     within = gl.arange(0, BLOCK, gl.SliceLayout(0, page.type.layout.parent))[None, :]
     offsets = gl.where(seen[:, None], _offset(page[:, None], place[:, None] + within, strides), -1)
@@ -85,7 +86,7 @@ def qsa_stream_kernel(
     q, k_cache, v_cache, page_table, block_indices, seq_lens, output, workspace,
     q_b, q_h, k_p, k_t, k_h, v_p, v_t, v_h, o_b, table_stride, list_stride, capacity, pages, listed, scale,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr,
-    KEYS: gl.constexpr, STAGES: gl.constexpr,
+    KEYS: gl.constexpr, STAGES: gl.constexpr, LISTED: gl.constexpr,
 ):  # fmt: skip
     TYPE: gl.constexpr = q.dtype.element_ty
     PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8])
@@ -101,7 +102,7 @@ def qsa_stream_kernel(
     if capacity > 0:  # the row's page numbers arrive in L2 while the list that picks among them does
         line = 32 * gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
         prefetch(page_numbers + gl.minimum(line, capacity // PAGE - 1))
-    block, reach = _entries(block_indices + row * list_stride, listed, KEYS)
+    block, reach = _entries(block_indices + row * list_stride, listed, KEYS, LISTED)
     length = length_of(seq_lens, row, capacity)
     q_tile = gl.allocate_shared_memory(TYPE, [ROWS, SIZE], SWIZZLED)
     q += row * q_b + head.to(gl.int64)[:, None] * q_h + gl.arange(0, SIZE, gl.SliceLayout(0, COPY))[None, :]
@@ -147,33 +148,19 @@ def qsa_stream_kernel(
         sums = sums * decay[:, None] + weights
         total = mma_v2(gl.convert_layout(weights.to(TYPE), LEFT), values, total * decay[:, None])
 
-    _, _, tile_head, tile_real = place_of_program(gl.arange(0, ROWS, gl.SliceLayout(1, PRODUCT)), KV_HEADS, GROUP)
-    channel, weight = gl.arange(0, SIZE, gl.SliceLayout(0, PRODUCT)), gl.sum(sums, 1)
-    finish(total, top, weight, row, tile_head, tile_real, channel, output, workspace, o_b, KV_HEADS, GROUP, SIZE)
+    log_total, factor = conclude_quickly(top, gl.sum(sums, 1))
+    tile_row, channel = gl.arange(0, ROWS, gl.SliceLayout(1, PRODUCT)), gl.arange(0, SIZE, gl.SliceLayout(0, PRODUCT))
+    store(total * factor[:, None], log_total, tile_row, channel, output, workspace, o_b, KV_HEADS, GROUP, SIZE)
 
 
-@jit(do_not_specialize=["splits"])
-def qsa_overlapped_merge_kernel(
-    workspace, output, splits, o_b,
-    HEADS: gl.constexpr, SIZE: gl.constexpr, SPLITS: gl.constexpr, CHANNELS: gl.constexpr,
-):  # fmt: skip
-    """Waits on the SMs while the splits run. One warp, whose threads each hold four channels of some of the splits."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [128 // CHANNELS, CHANNELS // 4], [1, 1], [1, 0])
-    split, channel = gl.arange(0, SPLITS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT))
-    wait_for_previous_kernel()
-    merge_splits(workspace, output, splits, o_b, split, channel, HEADS, SIZE, CHANNELS)
-
-
-def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     splits = split_count(problem, plan)
-    return Launch(
+    # From four splits on, one entry for each thread covers a split's part of the list.
+    listed = HOPPER_LISTED // 4 if splits >= 4 else HOPPER_LISTED
+    attend = Launch(
         qsa_stream_kernel,
         (unsplit_programs(problem), splits, 1),
-        (*arguments(problem, t, splits > 1), plan.keys, plan.stages),
+        (*arguments(problem, t, splits > 1), plan.keys, plan.stages, listed),
         {"num_warps": 4, "maxnreg": 255},
     )
-
-
-def merge(problem: Problem, plan: Plan, t: Any) -> Launch:
-    options = {"num_warps": 1, "launch_pdl": True, "maxnreg": 128}
-    return Launch(qsa_overlapped_merge_kernel, *merge_launch(problem, plan, t), options)
+    return [attend, overlapped(merge(problem, t, splits))] if splits > 1 else [attend]

@@ -1,6 +1,5 @@
 """The public call."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,9 @@ from torch import Tensor
 
 from floorline.kernels.qsa_sparse_gqa_decode import plan, reference
 from floorline.kernels.runtime.dispatch import Op
-from floorline.kernels.runtime.slot import require_number
+from floorline.kernels.runtime.slot import HALVES, INDICES, require_number
 
 MAX_TOKENS = 2**30  # of a row's pages, and of its list; positions are 32-bit
-_HALVES, _INDICES = (torch.bfloat16, torch.float16), (torch.int32, torch.int64)
 _INPUTS = ("q", "k_cache", "v_cache", "page_table", "block_indices", "seq_lens")
 
 
@@ -51,7 +49,7 @@ def qsa_sparse_gqa_decode(
 
 
 def _check(t: Any) -> None:
-    t.q.require(["B", "Hq", "D"], _HALVES)
+    t.q.require(["B", "Hq", "D"], HALVES)
     batch, heads, size = t.q.shape
     if not 0 < size <= plan.MAX_HEAD_SIZE:
         raise ValueError(f"q: the head size must be 1 to {plan.MAX_HEAD_SIZE}, got {size}")
@@ -62,18 +60,18 @@ def _check(t: Any) -> None:
     if page_size == 0 or page_size % plan.BLOCK:
         raise ValueError(f"k_cache: a page must hold whole blocks of {plan.BLOCK} tokens, got {page_size} tokens")
     t.v_cache.require(t.k_cache.shape, [t.q.dtype])
-    t.page_table.require([batch, "most pages"], _INDICES)
-    t.block_indices.require([batch, "most blocks"], _INDICES)
+    t.page_table.require([batch, "most pages"], INDICES)
+    t.block_indices.require([batch, "most blocks"], INDICES)
     for slot, each in ((t.page_table, page_size), (t.block_indices, plan.BLOCK)):
         if slot.shape[1] * each > MAX_TOKENS:
             raise ValueError(f"{slot.name}: a row may span {MAX_TOKENS} tokens, not {slot.shape[1]} times {each}")
-    t.seq_lens.require([batch], _INDICES)
+    t.seq_lens.require([batch], INDICES)
     if t.sm_scale is not None:
         require_number("sm_scale", t.sm_scale)
 
 
 def _problem(t: Any) -> plan.Problem:
-    t.output.require(t.q.shape, _HALVES, packed=2)
+    t.output.require(t.q.shape, HALVES, packed=2)
     cache, (batch, heads, size) = t.k_cache, t.q.shape
     reach = sum(count * stride for count, stride in zip(cache.shape[:2], cache.strides, strict=False))
     aligned = (cache.strides == t.v_cache.strides and reach < 2**35) and not any(
@@ -96,12 +94,6 @@ def _trial(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
     )
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    kernels = importlib.import_module(f"{__package__}.{'hopper' if chosen.implementation == 'hopper' else 'portable'}")
-    merging = [kernels.merge(problem, chosen, t)] if plan.split_count(problem, chosen) > 1 else []
-    return [kernels.attend(problem, chosen, t), *merging]
-
-
 def _reference(t: Any) -> None:
     t.output.copy_(reference.qsa_sparse_gqa_decode(**{name: getattr(t, name) for name in (*_INPUTS, "sm_scale")}))
 
@@ -115,7 +107,6 @@ _OP = Op(
     results=lambda t: [(t.q.shape, t.q.dtype)],
     problem=_problem,
     planner=plan,
-    launches=_launches,
     reference=_reference,
     trial=_trial,
 )

@@ -1,4 +1,4 @@
-"""Sparse decode attention for any layout, and the kernel that merges the splits."""
+"""Sparse decode attention for any layout."""
 
 import math
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from floorline.kernels.parts.softmax import LOG2_E, advance
+from floorline.kernels.parts.softmax import LOG2_E, advance, conclude
+from floorline.kernels.parts.vectors import load_vectors
 from floorline.kernels.planning import next_power_of_2
 from floorline.kernels.qsa_sparse_gqa_decode.addressing import (
     BLOCK,
@@ -15,17 +16,12 @@ from floorline.kernels.qsa_sparse_gqa_decode.addressing import (
     arguments,
     length_of,
     locate,
+    merge,
     place_of_program,
+    store,
 )
 from floorline.kernels.qsa_sparse_gqa_decode.plan import Plan, Problem, split_count, unsplit_programs
-from floorline.kernels.qsa_sparse_gqa_decode.results import finish, merge_launch, merge_splits
 from floorline.kernels.runtime.launch import Launch
-
-
-@triton.jit
-def _vectors(starts, wanted, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    channel = tl.arange(0, PADDED)[None, :]
-    return tl.load(starts[:, None] + channel, wanted[:, None] & ((channel < SIZE) | (SIZE == PADDED)), 0)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -39,7 +35,7 @@ def qsa_attend_kernel(
     ENTRIES: tl.constexpr = KEYS // BLOCK
     row, kv_head, head, real = place_of_program(tl.arange(0, ROWS), KV_HEADS, GROUP)
     length, kv_head = length_of(seq_lens, row, capacity), kv_head.to(tl.int64)
-    queries = _vectors(q + row * q_b + head.to(tl.int64) * q_h, real, SIZE, PADDED)
+    queries = load_vectors(q + row * q_b + head.to(tl.int64) * q_h, real, SIZE, PADDED)
     top, weight = tl.full((ROWS,), -math.inf, tl.float32), tl.zeros((ROWS,), tl.float32)
     total, within = tl.zeros((ROWS, PADDED), tl.float32), tl.arange(0, KEYS) % BLOCK
     for start in range(tl.program_id(1) * ENTRIES, listed + 1, tl.num_programs(1) * ENTRIES):
@@ -48,33 +44,24 @@ def qsa_attend_kernel(
         wanted = tl.where(entry == listed, within < length % BLOCK, (block >= 0) & (block < length // BLOCK))
         block = tl.where(entry == listed, length // BLOCK, block)
         page, place, seen = locate(block, wanted, page_table + row * table_stride, pages, PAGE)
-        keys = _vectors(k_cache + page * k_p + (place + within) * k_t + kv_head * k_h, seen, SIZE, PADDED)
-        values = _vectors(v_cache + page * v_p + (place + within) * v_t + kv_head * v_h, seen, SIZE, PADDED)
+        keys = load_vectors(k_cache + page * k_p + (place + within) * k_t + kv_head * k_h, seen, SIZE, PADDED)
+        values = load_vectors(v_cache + page * v_p + (place + within) * v_t + kv_head * v_h, seen, SIZE, PADDED)
         scores = tl.where(seen[None, :], tl.dot(queries, keys.T) * (scale * LOG2_E), -math.inf)
         top, shift, decay = advance(top, tl.max(scores, 1))
         weights = tl.exp2(scores - shift[:, None])
         weight = weight * decay + tl.sum(weights, 1)
         total = tl.dot(weights.to(values.dtype), values, total * decay[:, None])
-    finish(total, top, weight, row, head, real, tl.arange(0, PADDED), output, workspace, o_b, KV_HEADS, GROUP, SIZE)
+    log_total, factor = conclude(top, weight, None)
+    tile_row, channel = tl.arange(0, ROWS), tl.arange(0, PADDED)
+    store(total * factor[:, None], log_total, tile_row, channel, output, workspace, o_b, KV_HEADS, GROUP, SIZE)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def qsa_merge_kernel(
-    workspace, output, splits, o_b,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    merge_splits(workspace, output, splits, o_b, tl.arange(0, SPLITS), tl.arange(0, CHANNELS), HEADS, SIZE, CHANNELS)
-
-
-def attend(problem: Problem, plan: Plan, t: Any) -> Launch:
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     splits = split_count(problem, plan)
-    return Launch(
+    attend = Launch(
         qsa_attend_kernel,
         (unsplit_programs(problem), splits, 1),
         (*arguments(problem, t, splits > 1), plan.keys, max(16, next_power_of_2(problem.head_size))),
         {"num_warps": 4 if problem.aligned else 8, "num_stages": plan.stages, "maxnreg": 255},
     )
-
-
-def merge(problem: Problem, plan: Plan, t: Any) -> Launch:
-    return Launch(qsa_merge_kernel, *merge_launch(problem, plan, t), {"num_warps": 4})
+    return [attend, merge(problem, t, splits).launch()] if splits > 1 else [attend]
