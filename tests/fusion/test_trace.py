@@ -123,6 +123,32 @@ def test_a_paged_cache_is_charged_for_the_pages_in_its_table():
         assert stage.flops == 4 * keys * 8 * 64
 
 
+def test_experts_and_latent_caches_are_charged_for_what_their_rows_can_name():
+    u8, i32 = {"dtype": torch.uint8}, {"dtype": torch.int32}
+    rows = meta(3, 64, dtype=torch.float8_e4m3fn), meta(3, 2, **u8)
+    experts = meta(100, 8, 32, **u8), meta(100, 8, 2, **u8), meta(101, **i32)
+    (stage,) = trace(ops.grouped_gemm_fp8_fp4, *rows, *experts)
+    assert stage.reads == [192, 6, 3 * 256, 3 * 16, 404] and predict([stage]).stages[0].flops == 2 * 3 * 8 * 64
+    q, listed, caches = meta(2, 4, 512), meta(2, 5, **i32), [meta(9, 64, size, **u8) for size in (528, 288)]
+    assert trace(ops.mixed_mla_decode, q, *caches, listed, listed)[0].reads[1:3] == [5280, 2880]
+    assert trace(ops.sparse_mla_prefill, q, meta(99, 512), listed)[0].reads[1] == 10 * 1024
+    assert trace(ops.store_mla_kv, q[0], caches[0], listed[0, :4])[0].write == 4 * 528
+
+
+def test_our_attention_has_the_flops_of_the_pairs_that_it_sees():
+    q, k, grid = meta(2, 3, 4, 16), meta(2, 5, 2, 16), meta(1, 3, 4, 5, 4, 16)
+    packed = {"cu_seqlens": meta(3, dtype=torch.int32), "cu_seqlens_k": meta(3, dtype=torch.int32)}
+    for call, pairs in (
+        (lambda: ops.attention(q, k, k), 2 * 3 * 5),
+        (lambda: ops.attention(q, k, k, causal=True), 2 * (3 + 4 + 5)),
+        (lambda: ops.attention(k, k[:, :3], k[:, :3], causal=True), 1 + 2 + 3),  # two sequences, of half the heads
+        (lambda: ops.attention(*(t.flatten(0, 1) for t in (q, k, k)), **packed), 2 * 3 * 5),
+        (lambda: ops.block_causal_attention(q, q, q, meta(3, dtype=torch.int32)), 2 * (1 + 2 + 3)),
+        (lambda: ops.neighborhood_attention_3d(grid, grid, grid, (1, 3, 3)), 60 * 9),
+    ):
+        assert predict(trace(call)).stages[0].flops == 4 * pairs * 4 * 16
+
+
 def test_a_pool_of_states_is_charged_for_the_slots_in_use():
     q, gate, pool = meta(2, 1, 1, 16), meta(2, 1, 1), meta(500, 1, 16, 16, dtype=torch.float32)
     slots, one = meta(2, dtype=torch.int32), meta(1)
