@@ -176,6 +176,13 @@ def test_a_failed_capture_names_the_stage_and_keeps_the_eager_trials(rig, fusion
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("factor", "status", "said"), [(6, 0, "Fused: "), (7, 1, "the fused result does not match")])
+def test_profiling_a_file_on_a_gpu(fusion_command, target, factor, status, said):
+    done = fusion_command("profile", target(f"chain, {{'x': x.cuda()}}, lambda a: a['x'] * {factor}"), "--trials", 2)
+    assert done.status == status and said in (done.err if status else done.out), done.err
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", demos.DEMOS)
 def test_each_demo_on_a_gpu(fusion_command, name):
     done = fusion_command("demo", name, "--trials", 2)

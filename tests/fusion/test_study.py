@@ -16,6 +16,7 @@ from floorline.fusion.published import CHAINS
 from floorline.fusion.study import collecting, gates, nsight, record
 from floorline.fusion.study.record import COLD, FUSED, GRAPH, STREAM, Case, Counted, Series
 from floorline.hardware.floor import Ceilings
+from floorline.kernels.case import Contender, Prepared
 from floorline.report import fusion_page
 
 DIM = 4096
@@ -267,13 +268,21 @@ def test_every_variant_computes_its_chain_and_a_wrong_one_is_marked(monkeypatch)
     pytest.importorskip("triton")
     from floorline.fusion.study import chains, contest
 
+    def compilers(function):
+        yield Contender("sound", lambda inputs: Prepared(lambda: function(**inputs)))
+        yield Contender("broken", lambda inputs: 1 / 0)
+
     rig = CountingRig()
     entered = contest.Contest(rig, chains.Sizes(dims=(128,), features=256, heads=4), DEVICE)
-    entered.enter_all(compiled=False)
+    monkeypatch.setattr(contest, "compiled_peers", compilers)
+    entered.enter_all(compiled=True)
     monkeypatch.setitem(chains.FUSED, "f4", lambda q, K, V: torch.zeros_like(q))
     entered.enter_repeat()
     entered.measure(trials=2)
     assert [case for case, each in entered.series.items() if not each.correct] == [Case("repeat", "f4", 128, FUSED)]
+    failed, wrong = entered.remarks
+    assert failed.startswith("broken failed at 128 keys") and wrong.startswith("repeat/f4/128/fused is wrong: ")
+    assert Case("peers", "f4", 128, "sound") in entered.series
     assert all(each.us == [9 if case.variant == STREAM else 5] * 2 for case, each in entered.series.items())
     assert entered.series[Case(COLD, "f1", 128, FUSED)].floor_us == pytest.approx(1 + 2 * 260 * 128 / 1e6)
     (cold, flushed), (warm, unflushed) = rig.timer.runs[:2]

@@ -16,7 +16,7 @@ from floorline.errors import InputError
 def _collect(folder: Path, compiled: bool) -> None:
     from floorline.fusion.study import collecting, record
 
-    for name in (record.TIMING, record.COUNTERS, record.CONTROLS, record.SETTING):
+    for name in record.FILES:
         if os.path.lexists(folder / name):
             raise InputError(f"{folder / name}: exists; collect into a new folder, so that two runs are never mixed")
     shared.require_cuda("without --collect, stored results are judged")
@@ -60,7 +60,7 @@ def study(
         raise InputError("give either the study's folder or --timing-csv")
     if collect and (timing_csv or counters):
         raise InputError("--collect makes its own files; give it a folder alone")
-    own = (path / name for name in (record.TIMING, record.COUNTERS, record.CONTROLS, record.SETTING))
+    own = (path / name for name in record.FILES)
     if output and os.path.realpath(output) in map(os.path.realpath, (path, *own, *counters)):
         raise InputError(f"--output {output}: would replace the measurements; give another name")
     if collect:

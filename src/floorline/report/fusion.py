@@ -46,6 +46,10 @@ def print_cells(console: Console, cells: Sequence[Cell]) -> None:
     console.print(Text("\n".join(_LEGEND), "dim"), soft_wrap=True)
 
 
+def _csv(rows: Sequence[Mapping[str, inert.Cell]]) -> str:
+    return inert.to_csv([[*rows[0], "format_version"], *([*row.values(), CSV_VERSION] for row in rows)])
+
+
 def cells_csv(cells: Sequence[Cell]) -> str:
     """The fields of --json, with a column for each end of an interval."""
     rows = []
@@ -57,8 +61,8 @@ def cells_csv(cells: Sequence[Cell]) -> str:
                 row |= dict(zip(ends, value or (None, None), strict=True))
             else:
                 row[name] = "; ".join(value) if isinstance(value, list) else value
-        rows.append(row | {"format_version": CSV_VERSION})
-    return inert.to_csv([[*rows[0]], *([*row.values()] for row in rows)])
+        rows.append(row)
+    return _csv(rows)
 
 
 def sweep_csv(cells: Sequence[Cell]) -> str:
@@ -83,22 +87,19 @@ def sweep_csv(cells: Sequence[Cell]) -> str:
             "t_fused_us": v.t_fused,
             "residual_us": v.residual_us,
             "outcome": v.outcome,
-            "format_version": CSV_VERSION,
         }
         rows.append({name: round(value, 2) if isinstance(value, float) else value for name, value in row.items()})
-    return inert.to_csv([[*rows[0]], *([*row.values()] for row in rows)])
+    return _csv(rows)
 
 
 def costs_csv(predictions: Mapping[str, Prediction]) -> str:
     """DecodeBench's cost model."""
-    rows: list[list[inert.Cell]] = [
-        ["fusion", "total_bytes", "eliminable_bytes", "ratio", "predicted", "format_version"]
+    rows: list[dict[str, inert.Cell]] = [
+        {"fusion": name, "total_bytes": p.total_bytes, "eliminable_bytes": p.eliminable_bytes}
+        | {"ratio": p.eliminable_bytes / p.total_bytes, "predicted": p.verdict}
+        for name, p in predictions.items()
     ]
-    for name, p in predictions.items():
-        rows.append(
-            [name, p.total_bytes, p.eliminable_bytes, p.eliminable_bytes / p.total_bytes, p.verdict, CSV_VERSION]
-        )
-    return inert.to_csv(rows)
+    return _csv(rows)
 
 
 def print_prediction(console: Console, name: str, found: Prediction) -> None:

@@ -33,6 +33,12 @@ def _plain_attention(q: Tensor, K: Tensor, V: Tensor) -> Tensor:
     return (scores.softmax(-1) @ V[0]).view(q.shape)
 
 
+def attention_to_compile(q: Tensor, K: Tensor, V: Tensor) -> Tensor:
+    """For torch.compile, which fuses the scale itself. Its own `baddbmm` kernels multiply the unused input by a beta
+    of 0, so NaN in that uninitialised memory would reach the result."""
+    return (q[:, :, None] @ K.mT * HEAD_SIZE**-0.5).softmax(-1).matmul(V)[:, :, 0]
+
+
 def _unfused_attention(q: Tensor, K: Tensor, V: Tensor) -> Tensor:
     if K.shape[1] < q.shape[1]:  # grouped heads make the products matrices, which is cuBLAS's work
         return _plain_attention(q, K, V)

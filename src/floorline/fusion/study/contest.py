@@ -40,7 +40,9 @@ class Contest:
     def _enter(self, case: Case, call: Call, expected: Tensor, floor_us: float | None = None) -> None:
         ready = self._rig.eager(call) if case.variant == STREAM else self._rig.capture(call, lambda: None)
         self._calls[case] = ready
-        self.series[case] = Series([], not compare(ready(), expected, TOLERANCE).fault, floor_us)
+        if fault := compare(ready(), expected, TOLERANCE).fault:
+            self.remarks.append(f"{'/'.join(map(str, case))} is wrong: {fault}.")
+        self.series[case] = Series([], not fault, floor_us)
 
     def _enter_chain(self, condition: str, name: str, dim: int, inputs: chains.Tensors) -> Tensor:
         """Returns the right result."""
@@ -65,7 +67,7 @@ class Contest:
             if name == "f1":
                 self._enter_gemvs(dim, inputs["x"], inputs["W"])
             if name == "f4":
-                for condition, variant, call in self._attentions(inputs, compiled and dim == self._sizes.dims[-1]):
+                for condition, variant, call in self._attentions(dim, inputs, compiled):
                     self._enter(Case(condition, name, dim, variant), call, expected)
         self._enter_layer()
 
@@ -75,14 +77,14 @@ class Contest:
                 Case("G2", "gemv", dim, variant), functools.partial(gemv, x, weights), x.float() @ weights.float().T
             )
 
-    def _attentions(self, inputs: chains.Tensors, compiled: bool) -> Iterator[tuple[str, str, Call]]:
+    def _attentions(self, dim: int, inputs: chains.Tensors, compiled: bool) -> Iterator[tuple[str, str, Call]]:
         """`bench` times the other two chains against torch.compile."""
         yield "peers", "SDPA", functools.partial(chains.sdpa, **inputs)
-        for peer in compiled_peers(chains.PLAIN["f4"]) if compiled else ():
+        for peer in compiled_peers(chains.attention_to_compile) if compiled else ():
             try:
                 yield "peers", peer.name, peer.prepare(inputs).call
             except Exception as error:  # it needs a C compiler, for one
-                self.remarks.append(f"{peer.name} failed ({type(error).__name__}) and was not timed.")
+                self.remarks.append(f"{peer.name} failed at {dim} keys ({type(error).__name__}) and was not timed.")
         fused = functools.partial(chains.FUSED["f4"], **inputs)
         if default := observe(fused)[0].plan:
             for count in SPLITS:

@@ -17,7 +17,7 @@ from floorline.fusion.study import nsight
 from floorline.inert import Cell, to_csv
 from floorline.jsonfile import read_text
 
-TIMING, COUNTERS, CONTROLS, SETTING = "timing.csv", "ncu_metrics.csv", "controls.csv", "setting.csv"
+TIMING, COUNTERS, CONTROLS, SETTING = FILES = "timing.csv", "ncu_metrics.csv", "controls.csv", "setting.csv"
 STREAM, GRAPH, FUSED = analysis.VARIANTS
 COLD = "cold"  # the condition of every trial in the timing file
 MAX_DIMS = 64
