@@ -137,13 +137,13 @@ def test_experts_and_latent_caches_are_charged_for_what_their_rows_can_name():
 
 def test_our_attention_has_the_flops_of_the_pairs_that_it_sees():
     q, k, grid = meta(2, 3, 4, 16), meta(2, 5, 2, 16), meta(1, 3, 4, 5, 4, 16)
-    packed = {"cu_seqlens": meta(3, dtype=torch.int32), "cu_seqlens_k": meta(3, dtype=torch.int32)}
+    ids = meta(3, dtype=torch.int32)
     for call, pairs in (
         (lambda: ops.attention(q, k, k), 2 * 3 * 5),
         (lambda: ops.attention(q, k, k, causal=True), 2 * (3 + 4 + 5)),
         (lambda: ops.attention(k, k[:, :3], k[:, :3], causal=True), 1 + 2 + 3),  # two sequences, of half the heads
-        (lambda: ops.attention(*(t.flatten(0, 1) for t in (q, k, k)), **packed), 2 * 3 * 5),
-        (lambda: ops.block_causal_attention(q, q, q, meta(3, dtype=torch.int32)), 2 * (1 + 2 + 3)),
+        (lambda: ops.attention(*(t.flatten(0, 1) for t in (q, k, k)), cu_seqlens=ids, cu_seqlens_k=ids), 2 * 3 * 5),
+        (lambda: ops.block_causal_attention(q, q, q, ids), 2 * (1 + 2 + 3)),
         (lambda: ops.neighborhood_attention_3d(grid, grid, grid, (1, 3, 3)), 60 * 9),
     ):
         assert predict(trace(call)).stages[0].flops == 4 * pairs * 4 * 16

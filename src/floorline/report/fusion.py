@@ -95,8 +95,13 @@ def sweep_csv(cells: Sequence[Cell]) -> str:
 def costs_csv(predictions: Mapping[str, Prediction]) -> str:
     """DecodeBench's cost model."""
     rows: list[dict[str, inert.Cell]] = [
-        {"fusion": name, "total_bytes": p.total_bytes, "eliminable_bytes": p.eliminable_bytes}
-        | {"ratio": p.eliminable_bytes / p.total_bytes, "predicted": p.verdict}
+        {
+            "fusion": name,
+            "total_bytes": p.total_bytes,
+            "eliminable_bytes": p.eliminable_bytes,
+            "ratio": p.eliminable_bytes / p.total_bytes,
+            "predicted": p.verdict,
+        }
         for name, p in predictions.items()
     ]
     return _csv(rows)
