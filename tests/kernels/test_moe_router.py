@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from safetensors import safe_open
-from support.kernels import DEVICE, inputs_of, kernel
+from support.kernels import DEVICE, fenced, inputs_of, kernel
 from support.paths import shared
 
 from floorline import ops
@@ -65,6 +65,8 @@ def test_exact_ties_go_to_the_lower_id(implementation):
     with implementation():
         assert route_logits([1, 2, 1, 2, 1, 2, 1, 0])[0] == [1, 3, 5, 0, 2, 4]
         assert route_logits([-200] * 3, [-0.0, 0.0, -0.0], top_k=3) == [[0, 1, 2], [0, 0, 0]]
+        assert route_logits([2, 1, 2, 2], top_k=3)[0] == [0, 2, 3]  # fewer values than places, and three at the top
+        assert route_logits([1, 3, 0, 2, 2], top_k=2)[0] == [1, 3]  # for the last place alone
 
 
 @both
@@ -151,7 +153,20 @@ def test_a_few_tokens_spread_the_weights_over_the_gpu(tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [*(each["M"] for each in BUILTINS[0].workloads), 777, 20001])
+@pytest.mark.parametrize(("experts", "width", "top_k"), [(200, 1096, 6), (1001, 9000, 32), (7, 8, 7)])
+@pytest.mark.parametrize("tokens", [13, 99, 400])
+def test_exact_logits_give_the_reference_s_ids_with_and_without_ties(tokens, experts, width, top_k):
+    inputs = inputs_of(ROUTER, M=tokens, D=width, E=experts)
+    x, weight = fenced(inputs["x"].round())[0], fenced((inputs["weight"] * width**0.5).round() / 4)[0]
+    inputs |= {"x": x, "weight": weight, "bias": torch.zeros_like(inputs["bias"])}
+    ids, weights = reference.moe_router(**inputs, top_k=top_k)
+    got = ops.moe_router(**inputs, top_k=top_k)
+    assert torch.equal(got[0], ids)
+    torch.testing.assert_close(got[1], weights, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [*(each["M"] for each in BUILTINS[0].workloads), 777, 1600, 20001])
 def test_full_size(tokens):
     inputs = inputs_of(ROUTER, M=tokens)
     inputs["weight"][200], inputs["bias"][[7, 200]] = inputs["weight"][7], 9

@@ -1,5 +1,6 @@
 """The public call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,8 +8,7 @@ from torch import Tensor
 
 from floorline.kernels.moe_router import plan, reference
 from floorline.kernels.runtime.dispatch import Op, split_out
-from floorline.kernels.runtime.launch import Launch
-from floorline.kernels.runtime.slot import require_number
+from floorline.kernels.runtime.slot import HALVES, require_number
 
 MAX_EXPERTS = 1024  # one warp holds a token's scores
 MAX_TOP_K = 32
@@ -52,7 +52,7 @@ def moe_router(
 
 
 def _check(t: Any) -> None:
-    t.x.require(["M", "D"], [torch.bfloat16, torch.float16])
+    t.x.require(["M", "D"], HALVES)
     t.weight.require(["E", t.x.shape[1]], [t.x.dtype])
     experts = t.weight.shape[0]
     t.bias.require([experts], [torch.float32])
@@ -75,16 +75,20 @@ def _problem(t: Any) -> plan.Problem:
     return plan.Problem(t.x.shape[0], t.weight.shape[0], t.x.shape[1], t.top_k, aligned)
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
-    from floorline.kernels.moe_router import portable
-
-    return portable.launches(problem, chosen, t) if problem.length else []
-
-
 def _reference(t: Any) -> None:
     ids, weights = reference.moe_router(x=t.x, weight=t.weight, bias=t.bias, top_k=t.top_k, scale=t.scale)
     t.ids.copy_(ids)
     t.weights.copy_(weights)
+
+
+def _trial(device: torch.device) -> Callable[[], tuple[Tensor, Tensor]]:
+    """Ragged in every dimension. The logits are small integers, so some tokens have ties and no order of summing
+    changes one."""
+    generator = torch.Generator(device).manual_seed(0)
+    x, weight = (
+        torch.randint(-2, 3, (rows, 1096), generator=generator, device=device).bfloat16() for rows in (99, 200)
+    )
+    return lambda: moe_router(x, weight, torch.zeros(200, device=device))
 
 
 _OP = Op(
@@ -96,6 +100,6 @@ _OP = Op(
     results=lambda t: [((t.x.shape[0], t.top_k), dtype) for dtype in (torch.int32, torch.float32)],
     problem=_problem,
     planner=plan,
-    launches=_launches,
     reference=_reference,
+    trial=_trial,
 )

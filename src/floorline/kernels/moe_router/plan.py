@@ -1,12 +1,11 @@
 """Choosing a tile and the splits of the width.
 
-At every length the product is bound by how fast an SM takes in its operands, so the estimate is waves of tiles, each
+Past a few tokens the product is bound by how fast an SM takes in its operands, so the estimate is waves of tiles, each
 as long as its loads and its partial sums. Splits fill the SMs that the tiles alone would leave idle.
 """
 
 import functools
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
 from floorline.hardware.device import Device
 from floorline.kernels.planning import ceil_div, next_power_of_2
@@ -15,14 +14,18 @@ LOAD_BYTES_PER_CYCLE = 56  # of one SM
 PARTIAL_BYTES_PER_CYCLE = 12  # written, and then read by the selection
 START_CYCLES = 3000
 SPLIT_CYCLES = 50  # that each split adds to the selection
+FEW = 16  # tokens, up to which pointers save the fetch of TMA's descriptors
+SHORT = 256  # tokens: at 192, four warps select a token 0.3 us sooner than one, and at 384 no sooner
+DIRECT_DEPTH = 1024  # eight warps of 128
 
-# (rows, columns, depth, the splits to choose from). Up to 16 tokens, pointers save the fetch of TMA's descriptors.
+# (rows, columns, depth, the splits to choose from).
 _POINTER_TILES = ((16, 32, 128, (10,)), (64, 64, 64, (1, 5)))
 _TMA_TILES = (
     (16, 64, 256, (5,)),
     (32, 64, 256, (5,)),
     (64, 64, 128, (5,)),
     (96, 64, 128, (1, 2, 5)),
+    (192, 64, 64, (2,)),
     (192, 128, 64, (1, 2)),
 )
 
@@ -46,7 +49,7 @@ class Plan:
     tma: bool = False
     overlapped: bool = False  # the selection starts while the product runs, which needs SM90
     tokens: int = 1  # of one program of the selection
-    implementation: ClassVar[str] = "triton"
+    implementation: str = "triton"  # "hopper" has its own selection, and without TMA its own product
 
 
 def _tiles(problem: Problem, plan: Plan) -> int:
@@ -79,15 +82,30 @@ def _plans(tma: bool, device: Device) -> tuple[Plan, ...]:
     )
 
 
-def candidates(problem: Problem, device: Device) -> list[Plan]:
+def _portable_plans(problem: Problem, device: Device) -> list[Plan]:
     """The four that the estimate likes best."""
     if not device.is_gpu:
         sizes = (problem.length, problem.experts, problem.width)
         rows, columns, depth = (min(max(16, next_power_of_2(n)), 512) for n in sizes)
         return [Plan(rows, columns, depth, splits=1, stages=1, tokens=rows)]
-    tma = problem.aligned and device.sm == (9, 0) and problem.length > 16
+    tma = problem.aligned and device.sm == (9, 0) and problem.length > FEW
     useful = (p for p in _plans(tma, device) if p.splits == 1 or _tiles(problem, p) < device.multiprocessors)
     return sorted(useful, key=lambda plan: _cycles(problem, plan, device))[:4]
+
+
+def portable(problem: Problem, device: Device) -> Plan:
+    return _portable_plans(problem, device)[0]
+
+
+def candidates(problem: Problem, device: Device) -> list[Plan]:
+    plans = _portable_plans(problem, device)
+    if device.sm != (9, 0) or not problem.aligned or problem.length > SHORT:
+        return plans
+    if problem.length > FEW:
+        return [replace(plans[0], implementation="hopper"), *plans]
+    splits = min(ceil_div(problem.width, DIRECT_DEPTH), 8)
+    direct = Plan(FEW, 16, DIRECT_DEPTH, splits, stages=1, overlapped=True, implementation="hopper")
+    return [direct, *plans] if problem.width % 8 == 0 else plans
 
 
 def default(problem: Problem, device: Device) -> Plan:
