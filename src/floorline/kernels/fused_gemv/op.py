@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from floorline.kernels.fused_gemv import plan, reference
 from floorline.kernels.fused_gemv.spec import EPS
 from floorline.kernels.runtime.dispatch import Op
-from floorline.kernels.runtime.slot import FLOATS, Slot, require_number
+from floorline.kernels.runtime.slot import FLOATS, HALVES, Slot, require_number
 
 MAX_SIZE = 2**31 - 2**13  # of K, and of M * N; steps and programs are counted in 32 bits
 
@@ -45,7 +44,7 @@ def swiglu_gemv(xh: Tensor, Wg: Tensor, Wu: Tensor, *, out: Tensor | None = None
 
 
 def _check_product(x: Slot, weights: Slot) -> None:
-    x.require(["M", "K"], [torch.bfloat16, torch.float16])
+    x.require(["M", "K"], HALVES)
     weights.require(["N", x.shape[1]], [x.dtype])
     if not 0 < x.shape[1] <= MAX_SIZE:
         raise ValueError(f"{x.name}: K must be from 1 to {MAX_SIZE}, got {x.shape[1]}")
@@ -72,12 +71,6 @@ def _problem(x: Slot, weights: Slot, other: Slot, *, gated: bool) -> plan.Proble
     return plan.Problem(x.shape[0], weights.shape[0], x.shape[1], gated, aligned)
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> Any:
-    from floorline.kernels.fused_gemv import portable
-
-    return portable.launches(problem, chosen, t) if problem.n else []
-
-
 _RMSNORM = Op(
     name="rmsnorm_gemv",
     inputs=dict.fromkeys(("x", "g", "W"), "Tensor"),
@@ -87,7 +80,6 @@ _RMSNORM = Op(
     results=lambda t: [((t.x.shape[0], t.W.shape[0]), t.x.dtype)],
     problem=lambda t: _problem(t.x, t.W, t.g, gated=False),
     planner=plan,
-    launches=_launches,
     reference=lambda t: t.output.copy_(reference.rmsnorm_gemv(x=t.x, g=t.g, W=t.W, eps=t.eps)),
 )
 _SWIGLU = Op(
@@ -99,6 +91,5 @@ _SWIGLU = Op(
     results=lambda t: [((t.xh.shape[0], t.Wg.shape[0]), t.xh.dtype)],
     problem=lambda t: _problem(t.xh, t.Wg, t.Wu, gated=True),
     planner=plan,
-    launches=_launches,
     reference=lambda t: t.output.copy_(reference.swiglu_gemv(xh=t.xh, Wg=t.Wg, Wu=t.Wu)),
 )

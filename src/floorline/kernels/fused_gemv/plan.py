@@ -27,11 +27,17 @@ class Plan:
 
 
 def _streaming(problem: Problem) -> Plan:
-    """32 weights a thread. A program takes whole rows in one step where they fit, and else in steps that waste few."""
+    """One feature a program streams best, by up to 6%, if its row is long enough to pay for the sum across warps.
+
+    Every program of RMSNorm also squares the token. That binds it where a thread has too few weights, and with one
+    feature at K = 8192, which is 12% slower than four.
+    """
     if not problem.aligned:  # each element is then a load, with an address of its own
         return Plan(1, 2, 512, 4)
-    depth = problem.k if problem.k in (2048, 4096) else 1024
-    return Plan(1, 4096 // depth, depth, 4)
+    if problem.k == 2048 or (problem.gated and problem.k == 4096):
+        return Plan(1, 1 if problem.gated else 2, 2048, 8)
+    alone = problem.k >= 4096 and (problem.gated or problem.k <= 5120)
+    return Plan(1, 1 if alone else 4, 1024, 4)
 
 
 def _tile(problem: Problem, device: Device) -> Plan:
@@ -56,7 +62,9 @@ def default(problem: Problem, device: Device) -> Plan:
 def candidates(problem: Problem, device: Device) -> list[Plan]:
     first = default(problem, device)
     if first.tokens == 1:
-        return [first, *(replace(first, features=n * first.features, warps=8) for n in (2, 4))]
+        return [
+            *dict.fromkeys([first, replace(first, features=1), replace(first, features=2 * first.features, warps=8)])
+        ]
     return [first, replace(first, stages=first.stages + 1), replace(first, features=32, warps=2)]
 
 

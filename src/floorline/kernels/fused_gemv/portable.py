@@ -32,8 +32,8 @@ def gemv_stream_kernel(
     token = (tl.program_id(0) % M).to(tl.int64)
     feature = (tl.program_id(0) // M).to(tl.int64) * FEATURES + tl.arange(0, FEATURES)[:, None]
     wanted = _within(feature, N, FEATURES)
-    total, up = tl.zeros((FEATURES, DEPTH), tl.float32), tl.zeros((FEATURES, DEPTH), tl.float32)
-    squares = tl.zeros((1, DEPTH), tl.float32)
+    total = tl.zeros((FEATURES, DEPTH), tl.float32)
+    other = tl.zeros((FEATURES if g is None else 1, DEPTH), tl.float32)  # the up projection, or the token's squares
     for start in range(0, K, DEPTH):
         k = start + tl.arange(0, DEPTH)[None, :]
         inside = _within(k, K, DEPTH)
@@ -42,16 +42,13 @@ def gemv_stream_kernel(
             up_w = tl.load(up_weights + feature * up_stride + k, wanted & inside, 0.0, eviction_policy="evict_first")
         value = tl.load(x + token * x_stride + k, inside, 0.0).to(tl.float32)
         if g is None:
-            up += up_w.to(tl.float32) * value
+            other += up_w.to(tl.float32) * value
         else:
-            squares += value * value
+            other += value * value
             value *= tl.load(g + k, inside, 0.0).to(tl.float32)
         total += w.to(tl.float32) * value
-    result = tl.sum(total, 1, keep_dims=True)
-    if g is None:
-        result = _swiglu(result, tl.sum(up, 1, keep_dims=True))
-    else:
-        result *= tl.rsqrt(tl.sum(squares) * (1.0 / K) + eps)
+    first, second = tl.sum(tl.join(total, other), 1, keep_dims=True).split()  # one exchange between warps, not two
+    result = _swiglu(first, second) if g is None else first * tl.rsqrt(second * (1.0 / K) + eps)
     tl.store(output + token * output_stride + feature, result, wanted)
 
 
