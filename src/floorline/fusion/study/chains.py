@@ -34,8 +34,8 @@ def _plain_attention(q: Tensor, K: Tensor, V: Tensor) -> Tensor:
 
 
 def attention_to_compile(q: Tensor, K: Tensor, V: Tensor) -> Tensor:
-    """For torch.compile, which fuses the scale itself. Its own `baddbmm` kernels multiply the unused input by a beta
-    of 0, so NaN in that uninitialised memory would reach the result."""
+    """For torch.compile, which fuses the scale itself. Autotuned, it turns `_plain_attention` into NaN: in torch 2.11
+    it takes `new_empty` for NaN, and its own `baddbmm` multiplies that by a beta of 0 instead of ignoring it."""
     return (q[:, :, None] @ K.mT * HEAD_SIZE**-0.5).softmax(-1).matmul(V)[:, :, 0]
 
 
