@@ -6,6 +6,7 @@ import math
 import torch
 
 from floorline.kernels.planning import next_power_of_2
+from floorline.kernels.runtime.slot import contiguous_strides
 
 MARGIN = 512  # bytes
 # The allocator aligns to 512 bytes, so a time would depend on what was allocated before.
@@ -25,7 +26,7 @@ class Fences:
         start = MARGIN + -(buffer.data_ptr() + MARGIN) % alignment
         self._margins[name] = [buffer[:start], buffer[start + size :]]
         storage = buffer.untyped_storage()[start : start + size]
-        return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, shape)
+        return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, shape, contiguous_strides(shape))
 
     def breached(self) -> list[str]:
         return [name for name, margins in self._margins.items() if int(torch.cat(margins).min()) != _FILL]

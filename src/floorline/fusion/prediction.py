@@ -62,7 +62,7 @@ def predict(traces: Sequence[StageTrace], gpu: str = "H100", *, byte_threshold: 
     if not total:
         raise InputError("the chain moves no data")
     verdict = opportunity(total, eliminable, byte_threshold)
-    ceilings, sources = ceilings_of(found, shipped.recorded(warnings.warn), Given())
+    ceilings, sources = ceilings_of(found, shipped.recorded_on(found, warnings.warn), Given())
     stages = [stage_floor(stage, ceilings) for stage in traces]
     read, kept, cached_us, flops = 0, 0, 0.0, Counter[str]()
     for stage in traces:

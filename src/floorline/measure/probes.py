@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The small GPU kernels that measuring needs."""
 
 import ctypes

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The unfused chains' kernels, one for each stage, so that both sides of the study are tuned and move only the bytes
 that the model counts. They take the study's shapes alone: one token, and contiguous fp16 tensors."""
 

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A persistent, warp-specialised kernel that streams keys past tiles of 128 queries.
 
 At head size 128 a step is 2048 cycles of tensor-core work and 1024 of exponentials, which hide behind it: a consumer

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Attention in plain Triton, for any layout, and the small kernels that run before and after either implementation."""
 
 import math

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Two kernels for a short side, which stays in shared memory while the long side streams past it.
 
 Both are bound by memory and by the time that it takes to start. A program is one warpgroup with little code, and the

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Which rows and keys an item of work has. Both kernels call these functions, so the interpreter tests them for both.
 
 Keys are numbered within their sequence, the prefix first. Every row sees the keys below its `reach`, which never falls

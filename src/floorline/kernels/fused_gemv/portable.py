@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Two kernels, each for both ops: `g` is None for SwiGLU, and `up_weights` for RMSNorm.
 
 An SM's share of the bandwidth is 7 weights a cycle, so one token needs no tensor cores, and each program can afford to

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """One pass over the state, in registers.
 
 The kernel is a copy with 7 FLOPs per element on the way, so small batches are bound by one trip to memory and large

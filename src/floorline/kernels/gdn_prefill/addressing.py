@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """What every kernel asks about a sequence, and the arguments that they share."""
 
 from typing import Any

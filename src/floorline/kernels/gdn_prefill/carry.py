@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The warps that carry some rows of a state through a sequence's chunks, and store the output.
 
 The state stays in registers as an accumulator, and each result is the next product's operand without moving. The warps

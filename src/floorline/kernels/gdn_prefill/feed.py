@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The warps that fill a ring of stages with a sequence's rounds: its tokens, and the solves of their chunks.
 
 A stage holds queries, keys, values, `into_state`, `into_output` and exp(G). In the workspace, a round of a head has the

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The chunked form, with chunks of 16 tokens in rounds of four. A program carries some rows of one head's state.
 
 Only the state's pass is serial, and most batches are too small to hide it, so the kernel is built for that path's

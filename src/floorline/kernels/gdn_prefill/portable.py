@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The chunked form in one kernel, for any head size and layout. A program carries some rows of one head's state."""
 
 from typing import Any

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The part of each chunk that does not depend on the state.
 
 With G the running sum of log decays, D[i, j] = exp(G[i] - G[j]) and T = inverse(I + strictly_lower(beta K K' D)):

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Tiles whose first axis is the warp, so that each warp multiplies matrices of its own with `mma.sync`."""
 
 from floorline.kernels.runtime.gluon import gl, jit

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A persistent, warp-specialised kernel for products of several waves.
 
 A 128 x 256 x 64 step is 1024 cycles of tensor-core work and takes in 48 KiB, three quarters of what an SM can, so the

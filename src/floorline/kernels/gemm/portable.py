@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Two plain Triton kernels with one tile a program: one through pointers for any layout, and one through TMA.
 
 Up to one wave of tiles the TMA kernel is faster than the Gluon one, because its prologue is shorter.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Where queries, keys and results are. Every kernel takes the same arguments, and calls these functions on them."""
 
 import math

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Decode attention over a few hundred keys, which go from memory straight into the registers of the products.
 
 Such a call is a few trips to memory and the instructions between them, so this kernel has few: no ring in shared

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Decode attention in which every warp streams keys of its own through a ring in shared memory.
 
 The products are transposed: keys run down a tile and queries across it, because a tensor-core product needs 16 rows but

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Split-key decode attention for any layout.
 
 Scales never touch an INT8 cache's codes: K's go into the query, and V's into each step's result.

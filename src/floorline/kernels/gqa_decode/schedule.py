@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The order in which a ragged batch's sequences start, when they are more than the GPU holds at once.
 
 A long sequence that starts last streams on alone, at a fraction of the bandwidth. That costs 5% of a batch of 64.

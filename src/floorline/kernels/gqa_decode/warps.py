@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """What the two Gluon kernels share. In both, each warp takes keys of its own, and the warps meet only at the end."""
 
 from floorline.kernels.gqa_decode.addressing import sink_of, store

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A warpgroup that unpacks 128 columns of weights in registers and multiplies them with a tile's rows.
 
 The weights are wgmma's 64-row operand, so the rows can be as few as 8. Nothing is shuffled between threads. Instead:

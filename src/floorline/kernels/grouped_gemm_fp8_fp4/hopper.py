@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A kernel that widens the activations to bf16, and a persistent, warp-specialised one that multiplies.
 
 Hopper has no FP4 or block-scaled product, and both operands are exact in bf16. Memory brings an SM about 24 weights a

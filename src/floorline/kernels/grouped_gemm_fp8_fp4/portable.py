@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """One tile a program, for any layout. Both operands are decoded to bf16, which is exact."""
 
 import dataclasses

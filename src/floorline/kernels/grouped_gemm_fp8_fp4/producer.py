@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The warp that takes tiles and fills the stages."""
 
 from floorline.kernels.grouped_gemm_fp8_fp4.ring import CHUNK, PANEL, PIECE, advance, place, take_back, uniform

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """What the Gluon kernel's producer and consumers agree on: where things lie in the stages, and the barriers."""
 
 import triton

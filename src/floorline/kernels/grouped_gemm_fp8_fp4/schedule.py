@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """From the offsets to tiles of rows. Triton and Gluon kernels both call this."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """One launch rewrites every block that gains a token, and a second moves the lengths, which all of the first reads.
 
 A decode step is bound by latency: two trips to memory, for the lengths and then the staged tokens. Only the program

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The paper's four kernels, thread for thread: a program is a block of 16 x 16 threads, a row of them to a token."""
 
 from typing import Any

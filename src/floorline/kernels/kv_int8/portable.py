@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Bound by bandwidth: 5 bytes an element with fp32, and 4 more to find the scales."""
 
 from typing import Any

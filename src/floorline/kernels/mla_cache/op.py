@@ -8,7 +8,7 @@ from torch import Tensor
 from floorline.kernels.formats.mla import CHANNELS, CODE_BYTES, require_layout
 from floorline.kernels.mla_cache import plan, reference
 from floorline.kernels.runtime.dispatch import Op
-from floorline.kernels.runtime.slot import FLOATS
+from floorline.kernels.runtime.slot import FLOATS, INDICES
 
 MAX_TOKENS = 2**31 - 1  # of a call; a grid ends there
 
@@ -34,7 +34,7 @@ def _check(t: Any) -> None:
     t.kv.require(["T", CHANNELS], FLOATS)
     if t.kv.shape[0] > MAX_TOKENS:
         raise ValueError(f"kv: a call takes at most {MAX_TOKENS} tokens, got {t.kv.shape[0]}")
-    t.slots.require(t.kv.shape[:1], [torch.int32, torch.int64])
+    t.slots.require(t.kv.shape[:1], INDICES)
     token_bytes = t.cache.shape[-1] if t.cache.shape else 0
     t.cache.require(["pages", "P", "528 or 288"], [torch.uint8], packed=2)
     if token_bytes not in CODE_BYTES:

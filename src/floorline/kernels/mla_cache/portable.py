@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The bits of `formats/mla.py`, from a kernel."""
 
 import math

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The two kernels again, for calls so short that latency is all.
 
 The product has one read of DRAM to wait for. Each warp loads its part of the width straight into the operands of

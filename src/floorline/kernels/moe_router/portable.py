@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The product, split along the width, and a kernel that sums the splits in a fixed order, scores and selects.
 
 On SM90 the second starts with the first and waits on the SMs, which saves 1.2 us. One kernel would need counters that

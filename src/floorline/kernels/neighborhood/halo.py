@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A frame of keys and values in `march`: copying a tile's halo, and reading a patch's share of it in boxes of 16 keys.
 
 Only the grid's own keys are copied, each once. A table tells each lane where those of its boxes lie.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The arithmetic of `march`, on a thread's own registers. Its unit is half a patch: 2 x 4 queries of one frame.
 
 Both products are transposed, keys times queries and values times weights, so that a half is the 8 columns of an

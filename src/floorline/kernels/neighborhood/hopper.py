@@ -10,11 +10,11 @@ from floorline.kernels.runtime.gluon import gl
 from floorline.kernels.runtime.launch import Launch
 
 
-def launch(problem: Problem, plan: Plan, t: Any) -> Launch:
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     constants = Sizes._make(map(gl.constexpr, sizes(problem.window, plan)))
     shares = schedule(problem, plan)
     grid = (shares.singles + plan.programs if tile_count(problem, plan) else 0, 1, 1)
     given = (*arguments(t, 1), *shares, constants)
     if plan.kernel == "march":
-        return Launch(neighborhood_march_kernel, grid, given, {"num_warps": plan.warps, "maxnreg": 168})
-    return Launch(neighborhood_relay_kernel, grid, given, {"num_warps": plan.warps + 4, "maxnreg": 128})
+        return [Launch(neighborhood_march_kernel, grid, given, {"num_warps": plan.warps, "maxnreg": 168})]
+    return [Launch(neighborhood_relay_kernel, grid, given, {"num_warps": plan.warps + 4, "maxnreg": 128})]

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """PTX for what Gluon cannot express: shared memory whose rows are no power of two, and warps that go their own ways.
 
 A scalar here may differ between threads. Shared memory holds vectors of 128 bytes, whose eight 16-byte pieces are

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """For windows up to three frames deep: each warp holds 4 x 4 queries of all the frames that see one frame of keys.
 
 Eight queries weigh 1.6 (7 x 7) or 1.9 (5 x 5) keys for each that they need, where the 64 of a `wgmma` would weigh 4.2

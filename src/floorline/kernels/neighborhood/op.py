@@ -9,8 +9,7 @@ from torch import Tensor
 
 from floorline.kernels.neighborhood import plan, reference
 from floorline.kernels.runtime.dispatch import Op
-from floorline.kernels.runtime.launch import Launch
-from floorline.kernels.runtime.slot import require_number
+from floorline.kernels.runtime.slot import HALVES, require_number
 
 MAX_HEAD_SIZE = 128
 MAX_VECTORS = 2**31 - 2**10  # B x T x Y x X x H; programs and coordinates are counted in 32 bits
@@ -51,7 +50,7 @@ def neighborhood_attention_3d(
 
 
 def _check(t: Any) -> None:
-    t.q.require(["B", "T", "Y", "X", "H", "D"], [torch.bfloat16, torch.float16])
+    t.q.require(["B", "T", "Y", "X", "H", "D"], HALVES)
     t.k.require(t.q.shape, [t.q.dtype])
     t.v.require(t.q.shape, [t.q.dtype])
     window, grid = (t.kt, t.ky, t.kx), t.q.shape[1:4]
@@ -81,16 +80,6 @@ def _problem(t: Any) -> plan.Problem:
     return plan.Problem(batch, (frames, rows, columns), heads, size, (t.kt, t.ky, t.kx), native)
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
-    if chosen.implementation == "hopper":
-        from floorline.kernels.neighborhood import hopper
-
-        return [hopper.launch(problem, chosen, t)]
-    from floorline.kernels.neighborhood import portable
-
-    return [portable.launch(problem, chosen, t)]
-
-
 def _trial(device: torch.device) -> Callable[[], Tensor]:
     generator = torch.Generator(device).manual_seed(0)
     q, k, v = torch.randn(3, 2, 14, 21, 27, 2, 64, generator=generator, device=device, dtype=torch.bfloat16)
@@ -106,7 +95,6 @@ _OP = Op(
     results=lambda t: [(t.q.shape, t.q.dtype)],
     problem=_problem,
     planner=plan,
-    launches=_launches,
     reference=lambda t: reference.attend(q=t.q, k=t.k, v=t.v, kt=t.kt, ky=t.ky, kx=t.kx, scale=t.scale, out=t.out),
     trial=_trial,
 )

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A box of queries against the keys of its halo, which are gathered in order, so that only the last step is padded."""
 
 import math
@@ -76,14 +77,11 @@ def neighborhood_box_kernel(
     tl.store(out + offsets[:, None] + channel, total * (1.0 / weight)[:, None], real)
 
 
-def launch(problem: Problem, plan: Plan, t: Any) -> Launch:
+def launches(problem: Problem, plan: Plan, t: Any) -> list[Launch]:
     unit = 1 if any(stride % 8 for slot in (t.q, t.k, t.v, t.out) for stride in slot.strides[:-1]) else 8
     constants = (unit, problem.size, padded_size(problem), *problem.window, plan.frames, plan.rows, plan.columns)
     axes = zip(problem.grid[1:], (plan.rows, plan.columns), problem.window[1:], strict=True)
     halo = (length if length <= side else side + size - 1 for length, side, size in axes)
-    return Launch(
-        neighborhood_box_kernel,
-        (tile_count(problem, plan) * ceil_div(problem.grid[0], plan.frames), 1, 1),
-        (*arguments(t, 2 * unit), *constants, plan.keys, *halo),
-        {"num_warps": plan.warps, "num_stages": 3},
-    )
+    grid = (tile_count(problem, plan) * ceil_div(problem.grid[0], plan.frames), 1, 1)
+    given = (*arguments(t, 2 * unit), *constants, plan.keys, *halo)
+    return [Launch(neighborhood_box_kernel, grid, given, {"num_warps": plan.warps, "num_stages": 3})]

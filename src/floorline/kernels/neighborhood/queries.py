@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A warp's 16 queries in `relay`, from their copy into shared memory to their results.
 
 The first axis of every tile is the warp. The state is (queries, weighted sums of values, each thread's sums of weights,

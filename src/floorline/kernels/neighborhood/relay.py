@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """For deep windows: twelve warps hold the same 4 x 4 queries of twelve frames, and each changes frames on its own turn.
 
 A `wgmma` takes 16 rows from each of four warps and does not care which frames they are. So a window of 11 a side visits

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """What the Gluon kernels share. They work in runs: one tile of one head, followed along T.
 
 A program takes one run after another. A warpgroup of copiers brings each frame of a run's halo into a stage of shared

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Unpacking quantised values on chip."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Gated DeltaNet's gates."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Partial results of a softmax whose keys were split among programs, and their merge.
 
 `count` partials lie in scratch memory as fp32: normalised results [count, ROWS, WIDTH], then their log-sum-exps in

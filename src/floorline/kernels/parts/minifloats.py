@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The formats of `formats/numbers.py` on chip, in integer arithmetic, because SM80 has no instruction for them."""
 
 import math

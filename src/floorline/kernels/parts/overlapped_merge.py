@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The merge of `splits.py` for SM90, where it starts with the splits and waits for them on the SMs."""
 
 from floorline.kernels.parts.splits import MERGE_VARYING, Merge, store_merged, summed_splits

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Asking L2 for memory that a load will want once its address is known."""
 
 import triton

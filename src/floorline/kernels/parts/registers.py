@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Making and dividing tiles in registers, in Gluon. Nothing here moves a value between threads."""
 
 from floorline.kernels.runtime.gluon import gl, jit

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A ring of shared-memory buffers between a producer that issues TMA loads and its consumers, in Gluon.
 
 A ring is (buffers, full, free). Both sides count the buffers that have passed through it, and name one by that count.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A softmax in base 2 that meets its scores a step at a time, and whose keys may be split among programs."""
 
 import math

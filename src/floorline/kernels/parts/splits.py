@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Decode attention whose keys may be split among programs: storing a program's result, and merging the splits'.
 
 The workspace holds normalised fp32 results [queries, splits, head size], and then their log-sum-exps in base 2

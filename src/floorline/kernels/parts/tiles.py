@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Where programs find their tiles. Plain integer arithmetic, so Triton and Gluon kernels can both call it."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Gathering a head's vectors in plain Triton, whose tiles are a power of two wide."""
 
 import triton

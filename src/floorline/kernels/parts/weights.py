@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The softmax between two wgmma products, in Gluon: one warpgroup's 64 rows of scores become the next one's operand."""
 
 import math

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Where a row's keys and scores are. Both implementations call these functions.
 
 A score is a sum of rectified products, so it is never negative or NaN, and its bits order as an int32 does. The

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Scoring straight from global memory into the tensor cores' registers, and a selection that waits on the SMs for it.
 
 Scoring is bound by memory. A sum over channels may take them in any order, so each thread loads 16 bytes of a key and

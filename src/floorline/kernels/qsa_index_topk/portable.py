@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Scoring for any layout, and a radix selection that reads a row's scores once for each digit."""
 
 from typing import Any

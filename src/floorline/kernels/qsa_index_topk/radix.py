@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The 512 highest of the values that one program holds in registers, found with counters in shared memory.
 
 A pass counts the values of one range into up to 2048 bins and narrows the range to the bin that holds the 512th. It

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """From a program to its heads, and from a listed block to its page. Both implementations call these functions."""
 
 from typing import Any

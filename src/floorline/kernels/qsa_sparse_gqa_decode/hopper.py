@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Sparse decode attention that turns its whole list into addresses first, and then only streams.
 
 A key's address is two dependent loads away, the list and the page table. Paid once, before the loop, they cost 1.2 us;

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Sparse decode attention for any layout."""
 
 import math

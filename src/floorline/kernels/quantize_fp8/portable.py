@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """One pass. The rounding is done in integers, because SM80 has no FP8."""
 
 import dataclasses

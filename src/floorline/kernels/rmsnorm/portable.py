@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A few rows are bound by one trip to memory, so the weight is fetched together with the row; many, by bandwidth."""
 
 from typing import Any

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Gluon's names, under one spelling for every supported Triton."""
 
 from typing import Any
@@ -30,13 +31,13 @@ reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.sh
 
 
 @jit
-def release_next_kernel():  # type: ignore[no-untyped-def]
+def release_next_kernel():
     """Let a kernel launched with `launch_pdl` start on whichever SMs are free."""
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @jit
-def wait_for_previous_kernel():  # type: ignore[no-untyped-def]
+def wait_for_previous_kernel():
     """In a kernel launched with `launch_pdl`, until the one before has ended and its writes can be seen."""
     gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
 

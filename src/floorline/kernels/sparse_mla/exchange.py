@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """What the warpgroups of the Gluon kernels pass to one another, and how they wait for it.
 
 All count the steps of their program's rows as one sequence of turns. Shared memory holds the keys of two turns, each as

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The warpgroup that copies the listed tokens into shared memory. An invalid entry's bytes become zeros, unread.
 
 It walks the program's rows and their steps as one sequence, so its copies run ahead across the end of a row. Codes pass

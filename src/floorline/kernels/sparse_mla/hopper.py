@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Persistent, warp-specialised kernels. A program takes 64 heads of one row after another, 64 keys a step.
 
 A step is 2,048 cycles of tensor-core work: 1,024 for the scores, and 512 for each side of the result. It moves about as

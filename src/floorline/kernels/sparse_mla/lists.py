@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """From a row's lists to the addresses of its keys. Both implementations call these functions.
 
 Steps run through the first list and then through the second, so that a step has one format.

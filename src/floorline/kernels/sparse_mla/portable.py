@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The same attention in plain Triton, for any alignment. Keys are unpacked in registers, once for both products."""
 
 import math

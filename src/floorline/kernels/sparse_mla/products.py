@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The two warpgroups that multiply. Each owns one side of the result, 128 registers a thread.
 
 The leader also forms the scores and the softmax, and passes the weights to the follower through shared memory.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Finishing a softmax, and merging the results of splits. Both implementations call these functions.
 
 The workspace holds results [rows, splits, heads, 512] in fp16, and then statistics [rows, splits, heads, 3] in fp32.

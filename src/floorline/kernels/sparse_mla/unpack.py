@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The warpgroup that turns packets of codes into bf16 keys, exactly. FP4 takes 5.5 instructions for two values."""
 
 import triton.language as tl
