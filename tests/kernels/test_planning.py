@@ -1,17 +1,22 @@
 """Tuning tables, and the hash that marks results as stale."""
 
 import dataclasses
+import functools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import floorline.kernels
+from floorline import ops
 from floorline.hardware.device import A100, H100
 from floorline.kernels import planning, registry
 from floorline.kernels.codehash import code_hash
 from floorline.kernels.gdn_decode import plan as planner
+from floorline.kernels.runtime import warmup
+from floorline.kernels.runtime.scope import observe
 
 PROBLEM = planner.Problem(40, 8, 128, 128)
 DEFAULT, TUNED = planner.default(PROBLEM, A100), planner.Plan(rows=16, warps=8, lanes=32)
@@ -106,3 +111,11 @@ def test_the_code_hash_follows_code_and_not_prose(tmp_path, file, old, new, stal
     assert old in text
     (root / file).write_bytes(text.replace(old, new).encode())
     assert (code_hash(family, root) != code_hash(family)) == stale
+
+
+def test_warming_up_stops_at_the_longest_call_that_an_op_takes():
+    q = torch.empty(1, 18, 34, 60, 32, 64, dtype=torch.bfloat16, device="meta")
+    call = functools.partial(ops.neighborhood_attention_3d, q, q, q, (3, 7, 7))
+    (planned,) = observe(call, dry=True, device=H100, implementation="triton")
+    with ops.use("triton"):
+        assert 2**20 < max(launch.grid[0] for launch in warmup.launches_at_every_length(planned)) < 2**31

@@ -115,7 +115,7 @@ class Race:
             [*map(self._step, runners), *copies],
             estimates + ([visitor.estimate_us] if visitor else []),
             mode,
-            SHORT_BUDGET_S if max(everyone) < SHORT_US else BUDGET_S,
+            SHORT_BUDGET_S if min(everyone) < SHORT_US else BUDGET_S,
             patient=mode == "sustained" and self.job.thorough,
             elsewhere=functools.partial(visitor.take_turn, mode) if visitor else None,
             on_turn=lambda: self.announce(Stage(TOGETHER, grace_s=TURN_S[mode])),

@@ -96,5 +96,6 @@ _OP = Op(
     problem=_problem,
     planner=plan,
     reference=lambda t: reference.attend(q=t.q, k=t.k, v=t.v, kt=t.kt, ky=t.ky, kx=t.kx, scale=t.scale, out=t.out),
+    longest=lambda problem: MAX_VECTORS // max(1, math.prod(problem.grid) * problem.heads),
     trial=_trial,
 )

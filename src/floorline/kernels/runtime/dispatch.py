@@ -6,6 +6,7 @@ call goes through a registered custom op that writes into its outputs and takes 
 """
 
 import importlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -57,6 +58,7 @@ class Op:
     reference: Callable[[Any], object]  # tensors; fills the outputs
     launches: Callable[[Any, Any, Any], Sequence[Launch]] = _launches_of_plan  # problem, plan, slots
     in_place: Callable[[Any], Mapping[str, str]] = lambda t: {}  # output -> the one input whose memory it may take over
+    longest: Callable[[Any], float] = lambda problem: math.inf  # the greatest length that `check` lets pass
     trial: Callable[[torch.device], Callable[[], Any]] | None = None  # a call that a hopper kernel is vetted on
 
     def __post_init__(self) -> None:

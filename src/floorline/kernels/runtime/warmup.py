@@ -27,8 +27,9 @@ def builtin_calls() -> list[Callable[[], object]]:
 def launches_at_every_length(call: Call) -> Iterator[Launch]:
     op, scope = call.op, SCOPE.get() or Scope()
     problems = planning.at_every_length(op.planner, call.problem, call.device)
+    problems = [each for each in problems if each.length <= op.longest(each)]  # past it, counts may outgrow 32 bits
     if others := getattr(op.planner, "other_lengths", None):
-        problems += [other for problem in problems[:: len(problems) // 16] for other in others(problem)]
+        problems += [other for problem in problems[:: max(1, len(problems) // 16)] for other in others(problem)]
     calls = (dataclasses.replace(call, problem=p, plan=choose_plan(op, p, call.device, scope)[0]) for p in problems)
     # One plan may split its work further at short lengths, which shows in the workspace and needs another merge.
     for sized in {(each.plan, each.workspace_bytes // each.problem.length): each for each in calls}.values():
