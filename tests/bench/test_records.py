@@ -50,7 +50,7 @@ def test_without_a_flush_only_a_floor_of_arithmetic_accuses(mode):
 
 
 def test_a_tiny_kernel_may_undercut_the_latency_but_not_an_empty_launch():
-    records = [summary([us] * 9, on=("rmsnorm_h4096", {"batch_size": 1})).records[0] for us in (1.15, 0.8)]
+    records = [summary([us] * 9, on=("rmsnorm_h4096", {"batch_size": 1})).records[0] for us in (0.85, 0.6)]
     assert [(each.floorline.floor.bound, each.below_floor) for each in records] == [
         ("latency", False),
         ("latency", True),

@@ -101,6 +101,6 @@ class Record(Trace):
         timing, floor = self.floorline.timing, self.floorline.floor
         if timing is None or floor is None or timing.method == "host clock":
             return False
-        # The latency is fitted to reads of 1 MiB and more. A kernel that reads a few bytes is up to a fifth faster.
-        least = floor.us - floor.latency_us / 3 if floor.bound == "latency" else floor.us
+        # The latency is fitted to reads of 1 MiB and more. An empty kernel takes a little over half of it.
+        least = floor.us - floor.latency_us / 2 if floor.bound == "latency" else floor.us
         return (timing.mode == "cold" or floor.bound == "compute") and timing.median_us < BELOW_FLOOR * least
