@@ -157,3 +157,10 @@ def test_weights_past_2_to_the_31_elements_apart(tokens):
     inputs = inputs_of(NORM, M=tokens, **SMALL)
     spread = inputs["W"].new_empty(SMALL["N"], 2**25)[:, : SMALL["K"]].copy_(inputs["W"])
     assert not faults(NORM, ops.rmsnorm_gemv(inputs["x"], inputs["g"], spread), in_fp64(inputs))
+
+
+def test_one_token_with_a_whole_tile_of_weights():
+    x, weights = torch.ones(1, 1024, dtype=torch.float16, device=DEVICE), torch.eye(1024, device=DEVICE).half()
+    with kernel():
+        assert torch.equal(ops.rmsnorm_gemv(x, x[0], weights, 0.0), x)
+        torch.testing.assert_close(ops.swiglu_gemv(x, weights, weights), torch.nn.functional.silu(x))
