@@ -13,8 +13,8 @@ import typer
 
 from floorline.cli.output import error, warn
 from floorline.errors import InputError
+from floorline.inert import printable
 from floorline.report import files
-from floorline.report.text import printable
 
 if TYPE_CHECKING:
     from floorline.fusion import StageTrace

@@ -9,9 +9,10 @@ from rich.text import Text
 from floorline import inert
 from floorline.fusion.analysis import Cell
 from floorline.fusion.prediction import Prediction
+from floorline.inert import printable
 from floorline.report.fit import byte_size
 from floorline.report.tables import add_row, table
-from floorline.report.text import counted, microseconds, printable, shortened
+from floorline.report.text import counted, microseconds, shortened
 
 CSV_VERSION = 1
 MAX_NAME = 60

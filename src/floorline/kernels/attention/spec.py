@@ -3,7 +3,7 @@
 import itertools
 
 from floorline.kernels.attention.plan import Problem
-from floorline.kernels.family import Argument, Axes, Builtin, Signature, Tolerance
+from floorline.kernels.family import HALVES, Argument, Axes, Builtin, Signature, Tolerance
 
 Segments = tuple[tuple[str, int], ...]  # runs of text and single images, with their tokens
 
@@ -34,7 +34,6 @@ def _visible_pairs(queries: int, tokens: int) -> int:
     return pairs
 
 
-_HALVES = ("bfloat16", "float16")
 _AXES = {
     "q_len": "Query tokens of a sequence.",
     "batch_size": "Sequences.",
@@ -45,7 +44,7 @@ _AXES = {
 
 def _tensor(name: str, length: str, description: str, *aliases: str) -> Argument:
     axes = ("batch_size", length, "num_heads", "head_dim")
-    return Argument(name, axes, _HALVES, description, aliases, like=None if name == "q" else "q")
+    return Argument(name, axes, HALVES, description, aliases, like=None if name == "q" else "q")
 
 
 def _signature(name: str, op_type: str, more_axes: dict[str, str], *inputs: Argument) -> Signature:

@@ -1,9 +1,8 @@
 """The published definition, its shapes, cost and tolerance."""
 
-from floorline.kernels.family import FLOATS, Argument, Builtin, Signature, Tolerance
+from floorline.kernels.family import FLOATS, HALVES, Argument, Builtin, Signature, Tolerance
 from floorline.kernels.gdn_prefill.plan import Problem
 
-_HALVES = ("bfloat16", "float16")
 _PARAMETER = ("float32", "bfloat16", "float16")
 _Q, _K, _V = (("total_seq_len", f"num_{name}_heads", "head_size") for name in "qkv")
 _GATE = ("total_seq_len", "num_v_heads")
@@ -26,9 +25,9 @@ GDN_PREFILL = Signature(
     },
     constraints=("len_cu_seqlens == num_seqs + 1", "num_k_heads == num_q_heads", "num_v_heads % num_q_heads == 0"),
     inputs=(
-        Argument("q", _Q, _HALVES, "Queries.", ("query",)),
-        Argument("k", _K, _HALVES, "Keys.", ("key",), like="q", structured=True),
-        Argument("v", _V, _HALVES, "Values.", ("value",), like="q"),
+        Argument("q", _Q, HALVES, "Queries.", ("query",)),
+        Argument("k", _K, HALVES, "Keys.", ("key",), like="q", structured=True),
+        Argument("v", _V, HALVES, "Values.", ("value",), like="q"),
         Argument("state", _STATE, ("float32",), "The states, indexed [v, k].", ("initial_state",), optional=True),
         Argument("A_log", ("num_v_heads",), _PARAMETER, "Log of each head's decay rate.", ("a_log",)),
         Argument("a", _GATE, FLOATS, "Each token's time step, before bias and softplus."),
@@ -40,7 +39,7 @@ GDN_PREFILL = Signature(
         Argument("scale", None, ("float32",), "Multiplies the output.", ("sm_scale",), optional=True),
     ),
     outputs=(
-        Argument("output", _V, _HALVES, "Each token's state applied to its query.", ("out", "o"), like="q"),
+        Argument("output", _V, HALVES, "Each token's state applied to its query.", ("out", "o"), like="q"),
         Argument("new_state", _STATE, ("float32",), "The state after each sequence's last token.", ("final_state",)),
     ),
     flops=lambda n: 7 * n["total_seq_len"] * n["num_v_heads"] * n["head_size"] ** 2,

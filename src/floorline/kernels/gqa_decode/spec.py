@@ -1,11 +1,9 @@
 """Llama 3.1 8B's attention over a paged, a contiguous and an INT8 cache: shapes, cost and tolerance."""
 
-from floorline.kernels.family import FLOATS, Argument, Axes, Builtin, Signature, Tolerance
+from floorline.kernels.family import FLOATS, HALVES, INDICES, Argument, Axes, Builtin, Signature, Tolerance
 from floorline.kernels.gqa_decode.plan import SCALE_BLOCK, Problem
 from floorline.kernels.planning import ceil_div, next_power_of_2
 
-_HALVES = ("bfloat16", "float16")
-_INDICES = ("int32", "int64")
 _Q = ("batch_size", "num_qo_heads", "head_dim")
 _CACHE = ("batch_size", "kv_len", "num_kv_heads", "head_dim")
 _PAGES = ("num_pages", "page_size", "num_kv_heads", "head_dim")
@@ -19,15 +17,15 @@ _AXES = {
 _KV_LEN = {"kv_len": "Keys of each sequence."}
 _GROUPED = "num_qo_heads % num_kv_heads == 0"
 _SM_SCALE = Argument("sm_scale", None, ("float32",), "Multiplies the scores.", ("scale",), optional=True)
-_OUTPUT = Argument("output", _Q, _HALVES, "The values, weighted by the softmax of the scores.", ("out", "o"), like="q")
+_OUTPUT = Argument("output", _Q, HALVES, "The values, weighted by the softmax of the scores.", ("out", "o"), like="q")
 # The weights and the output are rounded to bf16, and with scales so is the query: about 1.7e-3 of a row each.
 _TOLERANCE = Tolerance(element=2e-2, row=8e-3)
 
 
 def _inputs(axes: tuple[str, ...], int8: bool = False) -> tuple[Argument, ...]:
-    dtypes, like = (("int8",), None) if int8 else (_HALVES, "q")
+    dtypes, like = (("int8",), None) if int8 else (HALVES, "q")
     return (
-        Argument("q", _Q, _HALVES[:1] if int8 else _HALVES, "Queries.", ("query",)),
+        Argument("q", _Q, HALVES[:1] if int8 else HALVES, "Queries.", ("query",)),
         Argument("k_cache", axes, dtypes, "Keys.", ("k", "key"), like=like),
         Argument("v_cache", axes, dtypes, "Values.", ("v", "value"), like=like),
     )
@@ -90,8 +88,8 @@ PAGED = Signature(
     constraints=(_GROUPED, "len_indptr == batch_size + 1", "page_size == 1"),
     inputs=(
         *_inputs(_PAGES),
-        Argument("kv_indptr", ("len_indptr",), _INDICES, "Where each sequence's page numbers start."),
-        Argument("kv_indices", ("num_kv_indices",), _INDICES, "Page numbers."),
+        Argument("kv_indptr", ("len_indptr",), INDICES, "Where each sequence's page numbers start."),
+        Argument("kv_indices", ("num_kv_indices",), INDICES, "Page numbers."),
         _SM_SCALE,
     ),
     outputs=(_OUTPUT, Argument("lse", _Q[:2], ("float32",), "The scores' log-sum-exp, in base 2.")),

@@ -2,10 +2,9 @@
 
 import math
 
-from floorline.kernels.family import Argument, Axes, Builtin, Signature, Tolerance
+from floorline.kernels.family import HALVES, Argument, Axes, Builtin, Signature, Tolerance
 from floorline.kernels.neighborhood.plan import Problem
 
-_HALVES = ("bfloat16", "float16")
 _TOKENS = ("B", "T", "Y", "X", "H", "D")
 _WINDOW = {"kt": "Frames that a token sees.", "ky": "Rows that it sees.", "kx": "Columns that it sees."}
 
@@ -21,13 +20,13 @@ NEIGHBORHOOD = Signature(
     op_type="neighborhood_attention",
     axes={"B": "Clips.", "T": "Frames.", "Y": "Rows.", "X": "Columns.", "H": "Heads.", "D": "Head size.", **_WINDOW},
     inputs=(
-        Argument("q", _TOKENS, _HALVES, "Queries.", ("query",)),
-        Argument("k", _TOKENS, _HALVES, "Keys.", ("key",), like="q"),
-        Argument("v", _TOKENS, _HALVES, "Values.", ("value",), like="q"),
+        Argument("q", _TOKENS, HALVES, "Queries.", ("query",)),
+        Argument("k", _TOKENS, HALVES, "Keys.", ("key",), like="q"),
+        Argument("v", _TOKENS, HALVES, "Values.", ("value",), like="q"),
         *(Argument(name, None, ("int32",), f"{text} Equal to the axis.") for name, text in _WINDOW.items()),
         Argument("scale", None, ("float32",), "Multiplies the scores.", ("sm_scale",), optional=True),
     ),
-    outputs=(Argument("out", _TOKENS, _HALVES, "Attention over each token's window.", ("o", "output"), like="q"),),
+    outputs=(Argument("out", _TOKENS, HALVES, "Attention over each token's window.", ("o", "output"), like="q"),),
     flops=lambda n: 4 * math.prod(n[axis] for axis in (*_TOKENS, *_WINDOW)),
     problems=_problems,
     operand="bf16",

@@ -3,11 +3,9 @@
 import random
 
 from floorline.hardware.floor import Work
-from floorline.kernels.family import Argument, Axes, Builtin, Signature, Tolerance, countable
+from floorline.kernels.family import HALVES, INDICES, Argument, Axes, Builtin, Signature, Tolerance, countable
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.qsa_index_topk.plan import TOP, Problem
-
-_HALVES, _INDICES = ("bfloat16", "float16"), ("int32", "int64")
 
 
 def lengths(axes: Axes) -> list[int]:
@@ -41,16 +39,16 @@ QSA_INDEX_TOPK = Signature(
     },
     constraints=(f"topk == {TOP}", "num_kv_heads == 1"),
     inputs=(
-        Argument("q", ("batch_size", "num_heads", "head_dim"), _HALVES, "The indexer's queries.", ("query",)),
+        Argument("q", ("batch_size", "num_heads", "head_dim"), HALVES, "The indexer's queries.", ("query",)),
         Argument(
             "k_cache",
             ("num_pages", "page_size", "num_kv_heads", "head_dim"),
-            _HALVES,
+            HALVES,
             "A key for each block.",
             like="q",
         ),
-        Argument("page_table", ("batch_size", "max_pages"), _INDICES, "Each sequence's page numbers."),
-        Argument("context_lens", ("batch_size",), _INDICES, "Each sequence's finished blocks."),
+        Argument("page_table", ("batch_size", "max_pages"), INDICES, "Each sequence's page numbers."),
+        Argument("context_lens", ("batch_size",), INDICES, "Each sequence's finished blocks."),
     ),
     outputs=(Argument("block_indices", ("batch_size", "topk"), ("int32",), "The best blocks, and then -1."),),
     flops=lambda n: _cost(n).flops,
