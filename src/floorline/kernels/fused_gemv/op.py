@@ -1,6 +1,5 @@
 """The public calls."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +7,6 @@ from torch import Tensor
 from floorline.kernels.fused_gemv import plan, reference
 from floorline.kernels.fused_gemv.spec import EPS
 from floorline.kernels.runtime.dispatch import Op
-from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.runtime.slot import FLOATS, HALVES, Slot, require_number
 
 MAX_SIZE = 2**31 - 2**13  # of K, and of M * N; steps and programs are counted in 32 bits
@@ -73,13 +71,6 @@ def _problem(x: Slot, weights: Slot, other: Slot, *, gated: bool) -> plan.Proble
     return plan.Problem(x.shape[0], weights.shape[0], x.shape[1], gated, aligned)
 
 
-def _launches(problem: plan.Problem, chosen: plan.Plan, t: Any) -> list[Launch]:
-    """The interpreter's plan has the largest tile that Triton allows, and one token's kernel joins two of them."""
-    from floorline.kernels.fused_gemv import portable
-
-    return portable.launches(problem, replace(chosen, features=min(chosen.features, 2**19 // chosen.depth)), t)
-
-
 _RMSNORM = Op(
     name="rmsnorm_gemv",
     inputs=dict.fromkeys(("x", "g", "W"), "Tensor"),
@@ -89,7 +80,6 @@ _RMSNORM = Op(
     results=lambda t: [((t.x.shape[0], t.W.shape[0]), t.x.dtype)],
     problem=lambda t: _problem(t.x, t.W, t.g, gated=False),
     planner=plan,
-    launches=_launches,
     reference=lambda t: t.output.copy_(reference.rmsnorm_gemv(x=t.x, g=t.g, W=t.W, eps=t.eps)),
 )
 _SWIGLU = Op(
@@ -101,6 +91,5 @@ _SWIGLU = Op(
     results=lambda t: [((t.xh.shape[0], t.Wg.shape[0]), t.xh.dtype)],
     problem=lambda t: _problem(t.xh, t.Wg, t.Wu, gated=True),
     planner=plan,
-    launches=_launches,
     reference=lambda t: t.output.copy_(reference.swiglu_gemv(xh=t.xh, Wg=t.Wg, Wu=t.Wu)),
 )

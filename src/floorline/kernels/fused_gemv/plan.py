@@ -53,8 +53,8 @@ def _tile(problem: Problem, device: Device) -> Plan:
 
 
 def default(problem: Problem, device: Device) -> Plan:
-    if not device.is_gpu:
-        features, depth = (min(max(16, next_power_of_2(n)), 1024) for n in (problem.n, problem.k))
+    if not device.is_gpu:  # Triton allows tiles of 2^20 elements, and one token's kernel joins two
+        features, depth = (min(max(16, next_power_of_2(n)), most) for n, most in ((problem.n, 512), (problem.k, 1024)))
         return Plan(1 if problem.length == 1 else 64, features, depth, 1)
     return _streaming(problem) if problem.length == 1 else _tile(problem, device)
 
