@@ -5,7 +5,7 @@ Only the grid's own keys are copied, each once. A table tells each lane where th
 """
 
 # Gluon's tuples change length, and cannot be annotated.
-# mypy: allow-untyped-defs, disable-error-code="assignment,misc"
+# mypy: disable-error-code="assignment,misc"
 
 from floorline.kernels.neighborhood import plan
 from floorline.kernels.neighborhood.instructions import (

@@ -10,7 +10,7 @@ the thread's two queries the sums of its own weights, and in a careful pass thei
 """
 
 # Gluon's tuples change length, and cannot be annotated.
-# mypy: allow-untyped-defs, disable-error-code="assignment,misc"
+# mypy: disable-error-code="assignment,misc"
 
 import math
 

@@ -1,8 +1,6 @@
 # mypy: allow-untyped-defs
 """A warp's 4 x 4 queries pass through shared memory on their way in, and its results on their way out, row by row."""
 
-# mypy: allow-untyped-defs
-
 from floorline.kernels.neighborhood.instructions import (
     VECTOR,
     load_piece,
