@@ -14,7 +14,7 @@ from floorline.bench.entrants import Entrant
 from floorline.bench.job import Job
 from floorline.bench.selection import workloads_with
 from floorline.bench.serving import serve
-from floorline.kernels.case import Prepared
+from floorline.kernels.case import Prepared, on_new_inputs
 from floorline.kernels.neighborhood.reference import attend
 
 
@@ -25,12 +25,14 @@ def right(given):
 @pytest.fixture
 def race(monkeypatch):
     def run(mode=None, **peers):
-        """Each peer is (microseconds, a function of the inputs), and perhaps one that finishes its result."""
+        """Each peer is (microseconds, a function of the inputs), perhaps with one that finishes its result and one
+        that converts its inputs."""
         timer = FakeTimer()
 
-        def entrant(name, us, function, finish=None):
+        def entrant(name, us, function, finish=None, convert=None):
             def prepare(given):
-                return Prepared(lambda: timer.spend(us) or function(given), finish=finish)
+                reset = convert and on_new_inputs(given, lambda: convert(given))
+                return Prepared(lambda: timer.spend(us) or function(given), reset, finish)
 
             return Entrant(name, "peer", prepare, ["y"])
 
@@ -73,6 +75,17 @@ def test_a_peers_own_layout_is_converted_for_the_check_alone(race):
     _, entries = race(transposed=(20, lambda given: right(given).T, lambda y: finished.append(1) or y.T))
     assert entries["transposed"].standing and len(entries["transposed"].samples) == 60
     assert len(finished) == 2  # before and after the timing
+
+
+def test_a_peers_copy_of_the_inputs_follows_them_and_is_not_made_again_for_each_call(race):
+    copies = []
+
+    def convert(given):
+        copies.append({name: tensor.clone() for name, tensor in given.items()})
+
+    _, entries = race(copying=(20, lambda _: right(copies[-1]), None, convert))
+    assert entries["copying"].standing and len(entries["copying"].samples) == 60
+    assert len(copies) == 3  # for each of the two checks, and once for all the timed calls
 
 
 def test_a_sampled_job_catches_wrong_values_unwritten_ones_and_changed_inputs(monkeypatch):

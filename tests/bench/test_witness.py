@@ -10,6 +10,7 @@ from measure.fakes import FakeTimer
 from floorline.bench import witness as module
 from floorline.bench.variation import Recipe, Variation
 from floorline.bench.witness import Witness
+from floorline.kernels.case import on_new_inputs
 
 BASE = {"x": torch.arange(1.0, 65), "index": torch.arange(64)}
 TRUE_US = 2000
@@ -77,3 +78,15 @@ def test_variants_differ_and_can_be_rebuilt():
         assert len({tuple(one.inputs(n)[name].tolist()) for n in numbers}) == 50
         assert all(torch.equal(one.inputs(n)[name], other.inputs(n)[name]) for n in numbers)
     assert sorted(one.inputs(3)["index"].tolist()) == list(range(64))
+
+
+@pytest.mark.parametrize("recipe", [Recipe(7, ("x",), ()), Recipe(7, (), ("index",))], ids=["scaled", "rolled"])
+def test_a_rival_converts_each_variant_once_even_through_a_view(recipe):
+    inputs, conversions = {name: t.clone() for name, t in BASE.items()}, []
+    views = {"scale": 1.0} | {name: t.view(torch.uint8) for name, t in inputs.items()}
+    reset = on_new_inputs(views, lambda: conversions.append(1), converted=True)
+    for number in range(3):
+        reset()
+        reset()
+        assert len(conversions) == number
+        Variation(recipe, BASE).write(number, inputs)

@@ -20,7 +20,7 @@ class Prepared:
     """A contender, ready to run on one set of input tensors. Only `call` is timed."""
 
     call: Callable[[], Any]  # returns the outputs in the signature's order
-    reset: Callable[[], object] | None = None  # refreshes private copies of inputs that `call` overwrites
+    reset: Callable[[], object] | None = None  # before each call: refreshes private copies of the inputs
     finish: Callable[[Any], Any] | None = None  # brings what `call` returned into the signature's layout and units
 
     def pinned(self, **scope: Any) -> "Prepared":
@@ -55,6 +55,23 @@ class Case:
     judge: Callable[[Inputs, Outputs, Outputs], Mapping[str, str | None]] | None = None
     # Like `reference`, for an op with one output: some indices into it, and the values that belong there
     sample: Callable[..., tuple[tuple[torch.Tensor, ...], torch.Tensor]] | None = None
+
+
+def on_new_inputs(inputs: Inputs, convert: Callable[[], object], *, converted: bool = False) -> Callable[[], None]:
+    """A `reset` for copies that `call` only reads. It does nothing until the inputs are written to again."""
+
+    def versions() -> list[int]:
+        return [value._version for value in inputs.values() if isinstance(value, torch.Tensor)]
+
+    seen = versions() if converted else None
+
+    def reset() -> None:
+        nonlocal seen
+        if seen != (now := versions()):
+            convert()
+            seen = now
+
+    return reset
 
 
 def case_of(signature: Signature) -> Case:
@@ -95,17 +112,20 @@ def meta_inputs(builtin: Builtin, axes: Axes) -> dict[str, Any]:
     } | dict(builtin.scalars)
 
 
+def compiled_peer(function: Callable[..., Any], name: str = "torch.compile", **settings: Any) -> Contender:
+    """`function` under torch.compile with these settings, specialised to each shape."""
+
+    def prepare(inputs: Inputs) -> Prepared:
+        compiled = torch.compile(function, dynamic=False, fullgraph=True, **settings)
+        # One graph per shape and mode; past the default limit of 8, Dynamo would refuse to make more.
+        with torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096):
+            compiled(**inputs)
+        return Prepared(lambda: compiled(**inputs))
+
+    return Contender(name, prepare, compiles=True)
+
+
 def compiled_peers(function: Callable[..., Any]) -> tuple[Contender, ...]:
-    """`function` under torch.compile, by its heuristics and by its own tuning, specialised to each shape."""
-
-    def contender(name: str, mode: str) -> Contender:
-        def prepare(inputs: Inputs) -> Prepared:
-            compiled = torch.compile(function, mode=mode, dynamic=False, fullgraph=True)
-            # One graph per shape and mode; past the default limit of 8, Dynamo would refuse to make more.
-            with torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096):
-                compiled(**inputs)
-            return Prepared(lambda: compiled(**inputs))
-
-        return Contender(name, prepare, compiles=True)
-
-    return contender("torch.compile", "default"), contender("torch.compile autotuned", "max-autotune-no-cudagraphs")
+    """By torch.compile's heuristics, and by its own tuning."""
+    tuned = compiled_peer(function, "torch.compile autotuned", mode="max-autotune-no-cudagraphs")
+    return compiled_peer(function, mode="default"), tuned

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from floorline.kernels.attention import reference
 from floorline.kernels.attention.op import attention, block_causal_attention
 from floorline.kernels.attention.spec import segments
-from floorline.kernels.case import Case, Contender, Inputs, Outputs, Prepared, Shapes, normal
+from floorline.kernels.case import Case, Contender, Inputs, Outputs, Prepared, Shapes, normal, on_new_inputs
 
 
 def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, Tensor]:
@@ -58,7 +58,7 @@ def _joined(timed: bool, inputs: Inputs) -> Prepared:
             join()
         return _cudnn(inputs["q"], k, v, scale=inputs.get("scale"))
 
-    return Prepared(call, None if timed else join)
+    return Prepared(call, None if timed else on_new_inputs(inputs, join, converted=True))
 
 
 def _by_segment(inputs: Inputs) -> Prepared:

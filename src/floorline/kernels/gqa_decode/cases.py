@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal, uniform
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal, on_new_inputs, uniform
 from floorline.kernels.gqa_decode import reference
 from floorline.kernels.gqa_decode.op import gqa_decode
 from floorline.kernels.planning import ceil_div
@@ -69,7 +69,8 @@ def _on_16_bits(inputs: Inputs) -> Prepared:
             blocks = (scale.shape[1], -1)
             torch.mul(codes.unflatten(1, blocks), scale[:, :, None], out=cache.unflatten(1, blocks))
 
-    return Prepared(functools.partial(gqa_decode, inputs["q"], *caches, sm_scale=inputs.get("sm_scale")), dequantise)
+    call = functools.partial(gqa_decode, inputs["q"], *caches, sm_scale=inputs.get("sm_scale"))
+    return Prepared(call, on_new_inputs(inputs, dequantise))
 
 
 def _gather(inputs: Inputs, pages: Tensor, k: Tensor, v: Tensor) -> None:
@@ -97,7 +98,7 @@ def _padded(cudnn: bool, inputs: Inputs) -> Prepared:
     def finish(returned: Any) -> tuple[Tensor, Tensor]:
         return returned[0].reshape(q.shape), returned[1].reshape(q.shape[:2]) / math.log(2)
 
-    return Prepared(call, lambda: _gather(inputs, inputs["kv_indices"][entries], k, v), finish)
+    return Prepared(call, on_new_inputs(inputs, lambda: _gather(inputs, inputs["kv_indices"][entries], k, v)), finish)
 
 
 def _packed(inputs: Inputs) -> Prepared:
@@ -123,7 +124,7 @@ def _packed(inputs: Inputs) -> Prepared:
         output, lse = returned[0].view(queries.shape), returned[1].reshape(kv_heads, batch, group)
         return output.transpose(1, 2).reshape(q.shape), lse.transpose(0, 1).reshape(batch, heads) / math.log(2)
 
-    return Prepared(call, gather, finish)
+    return Prepared(call, on_new_inputs(inputs, gather), finish)
 
 
 # Folding the heads gains FlashAttention-2 up to 5%, and costs cuDNN up to eightfold.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal, with_unsigned_bytes
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal, on_new_inputs, with_unsigned_bytes
 from floorline.kernels.formats.experts import scaled
 from floorline.kernels.formats.numbers import decode_ue8m0
 from floorline.kernels.grouped_gemm_fp8_fp4 import reference
@@ -82,17 +82,13 @@ def humming_call(layer: Any, operands: dict[str, torch.Tensor], split: bool) -> 
 def _humming(inputs: Inputs, fp8: bool, split: bool) -> Prepared:
     inputs = with_unsigned_bytes(inputs)
     layer, operands = humming_layer(inputs, fp8), humming_operands(inputs, fp8)
-    versions = [t._version for t in inputs.values()]
 
-    def reset() -> None:
-        """Converts again if the inputs were written to, which does not happen between timed calls."""
-        if versions != (now := [t._version for t in inputs.values()]):
-            versions[:] = now
-            layer.load_state_dict(humming_layer(inputs, fp8).state_dict())
-            for name, value in humming_operands(inputs, fp8).items():
-                operands[name].copy_(value)
+    def convert() -> None:
+        layer.load_state_dict(humming_layer(inputs, fp8).state_dict())
+        for name, value in humming_operands(inputs, fp8).items():
+            operands[name].copy_(value)
 
-    return Prepared(humming_call(layer, operands, split), reset)
+    return Prepared(humming_call(layer, operands, split), on_new_inputs(inputs, convert, converted=True))
 
 
 def _peer(name: str, fp8: bool, split: bool, **options: Any) -> Contender:

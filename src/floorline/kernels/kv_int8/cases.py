@@ -1,4 +1,4 @@
-"""Inputs, the peer and the paper's ladder."""
+"""Inputs, the peers and the paper's ladder."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, uniform
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, compiled_peer, uniform
 from floorline.kernels.kv_int8 import reference
 from floorline.kernels.kv_int8.op import dequantize_kv, quantize_kv
 from floorline.kernels.kv_int8.plan import LADDER, Rung
@@ -49,8 +49,10 @@ def _torch_dequantize(q: Tensor, scale: Tensor) -> Tensor:
 
 
 def _case(build: Any, definition: Callable[..., Tensor], plain: Callable[..., Tensor]) -> Case:
-    peer = Contender("PyTorch", lambda inputs: Prepared(lambda: plain(**inputs)), on_cpu=True)
-    return Case(build, definition, _ours, (peer,), tuple(map(_rung, LADDER)), host_baseline=definition)
+    eager = Contender("PyTorch", lambda inputs: Prepared(lambda: plain(**inputs)), on_cpu=True)
+    # Its default division is approximate, which changes some codes.
+    compiled = compiled_peer(plain, options={"eager_numerics.division_rounding": True})
+    return Case(build, definition, _ours, (eager, compiled), tuple(map(_rung, LADDER)), host_baseline=definition)
 
 
 CASES = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal
+from floorline.kernels.case import Case, Contender, Inputs, Prepared, Shapes, normal, on_new_inputs
 from floorline.kernels.qsa_index_topk.cases import shuffled_pages
 from floorline.kernels.qsa_index_topk.spec import lengths
 from floorline.kernels.qsa_sparse_gqa_decode import reference
@@ -45,7 +45,6 @@ class _ForSglang:
         self.rows = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
         self._places = torch.arange(inputs["k_cache"].shape[1], dtype=torch.int32, device=q.device)
         self.slots = self.rows.new_empty((len(q), inputs["page_table"].shape[1] * len(self._places)))
-        self.refresh()
 
     def refresh(self) -> None:
         firsts = self._inputs["page_table"][:, :, None] * len(self._places)
@@ -60,7 +59,7 @@ def _sglang_in_place(inputs: Inputs) -> Prepared:
     t = _ForSglang(inputs, torch.float16)
     return Prepared(
         lambda: attend(t.q, t.k, t.v, t.slots, t.tokens(), t.rows, t.lengths, t.scale, max_q=1),
-        t.refresh,
+        on_new_inputs(inputs, t.refresh),
         lambda output: output.to(t.k.dtype),
     )
 
@@ -81,7 +80,7 @@ def _sglang_gathered(inputs: Inputs) -> Prepared:
         )
         return attend(t.q, *packed, t.rows, starts, t.scale)
 
-    return Prepared(call, t.refresh)
+    return Prepared(call, on_new_inputs(inputs, t.refresh))
 
 
 CASES = {
