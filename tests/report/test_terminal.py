@@ -24,10 +24,20 @@ def test_tables(tmp_path):
         "1 INCORRECT_NUMERICAL failed 7.00",
         "floorline at M=1: INCORRECT_NUMERICAL: row 3 is wrong",
         "floorline skipped: no such kernel",
-        "beta floorline rival 2 0 0 1.00 0.50 0.37",
-        "delta floorline - 0 0 1 - - -",
+        "beta rival 2 0 0 1.00 0.50 0.37",
+        "delta - 0 0 1 - - -",
     } <= set(shown)
     assert "second line" not in shown
+
+
+def test_the_scoreboard_names_solutions_and_counts_failures_only_where_there_are_some(tmp_path):
+    def headings(folder, *records):
+        shown = rows(run("report", save(tmp_path / folder, records)).out)
+        return next(row for row in shown if row.startswith("definition "))
+
+    assert headings("ours", record()) == "definition peer passed speedup worst of floor"
+    theirs = record(role="solution", solution="mine", status="TIMEOUT")
+    assert headings("theirs", theirs) == "definition solution peer passed failed speedup worst of floor"
 
 
 def test_verbose_adds_intervals_plans_and_whole_logs(tmp_path):

@@ -8,7 +8,7 @@ from floorline.cli.output import JsonFlag, console, print_json
 
 
 def _print(found: dict[str, Any]) -> None:
-    from floorline.report.tables import add_row, table
+    from floorline.report.grid import Grid
 
     out = console()
     out.print(f"device    {found['device']}" + (", SM{}{}".format(*found["sm"]) if found["gpu"] else "; no usable GPU"))
@@ -18,13 +18,13 @@ def _print(found: dict[str, Any]) -> None:
     )
     out.print(f"versions  {', '.join(f'{name} {version}' for name, version in found['versions'].items())}")
     out.print(f"cache     {found['cache_dir']}\n")
-    ops = table("op", "implementation", "status", "", left=4)
+    ops = Grid("op", "implementation", "status", "", left=4, keys=2)
     for family, implementations in found["implementations"].items():
         for name, result in implementations.items():
-            add_row(ops, family, name, result["status"], result["note"])
-    peers = table("peer", "usable", "version", "", left=4)
+            ops.add_row(family, name, result["status"], result["note"])
+    peers = Grid("peer", "usable", "version", "", left=4, keys=1)
     for name, peer in found["peers"].items():
-        add_row(peers, name, "yes" if peer["usable"] else "no", peer["version"] or "-", peer["note"])
+        peers.add_row(name, "yes" if peer["usable"] else "no", peer["version"] or "-", peer["note"])
     out.print(ops, "", peers)
 
 

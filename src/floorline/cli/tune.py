@@ -10,19 +10,19 @@ from floorline.cli.progress import progress_bar
 
 
 def _print(result: dict[str, Any], verbose: bool) -> None:
+    from floorline.report.grid import Grid
     from floorline.report.notes import shape_label
-    from floorline.report.tables import add_row, table
     from floorline.report.text import microseconds
 
-    made = table("definition", "shape", "plan", "plans", "dropped", "default us", "tuned us", left=3)
+    made = Grid("definition", "shape", "plan", "plans", "dropped", "default us", "tuned us", left=3)
     for shape in result["shapes"]:
         plans = shape["plans"]
         best = next((plan for plan in plans if plan["plan"] == shape["winner"]), plans[0])
         counts = (str(len(plans)), str(sum(bool(plan["dropped"]) for plan in plans)))
         times = (microseconds(plans[0]["us"]), microseconds(best["us"]))
-        add_row(made, shape["definition"], shape_label(shape["axes"]), best["plan"], *counts, *times)
+        made.add_row(shape["definition"], shape_label(shape["axes"]), best["plan"], *counts, *times)
         for plan in plans if verbose else ():
-            add_row(made, "", "", f"  {plan['plan']} {plan['dropped'] or ''}", "", "", "", microseconds(plan["us"]))
+            made.add_row("", "", f"  {plan['plan']} {plan['dropped'] or ''}", "", "", "", microseconds(plan["us"]))
     console().print(result["device"], made, *(f"stored in {path}" for path in result["tables"]), sep="\n")
 
 

@@ -4,8 +4,8 @@ from rich.console import Console
 from rich.text import Text
 
 from floorline.report import columns
+from floorline.report.grid import Grid
 from floorline.report.notes import shape_label
-from floorline.report.tables import add_row, table
 from floorline.report.text import counted, ratio
 from floorline.results.compare import VERDICTS, Comparison
 
@@ -15,7 +15,7 @@ _STYLES = {"broke": "bold red", "slower": "red", "faster": "green", "fixed": "gr
 def print_changes(console: Console, comparison: Comparison, *, everything: bool = False) -> None:
     """Regressions first, the worst at the top."""
     shown = [change for change in comparison.changes if everything or change.verdict != "same"]
-    made = table("change", "definition", "shape", "old us", "new us", "new/old", "peer new/old", left=3)
+    made = Grid("change", "definition", "shape", "old us", "new us", "new/old", "peer new/old", left=3)
     several = len({change.solution for change in comparison.changes}) > 1
     for each in sorted(shown, key=lambda each: (VERDICTS.index(each.verdict), -(each.ratio or 0))):
         cause = each.new.status if each.verdict == "broke" else each.reason
@@ -23,7 +23,7 @@ def print_changes(console: Console, comparison: Comparison, *, everything: bool 
         times = columns.time(each.old.subject), columns.time(each.new.subject)
         ratios = ratio(each.ratio), ratio(each.peer_ratio)
         name = each.definition + f" ({each.solution})" * several
-        add_row(made, word, name, shape_label(each.new.axes), *times, *ratios)
+        made.add_row(word, name, shape_label(each.new.axes), *times, *ratios)
     if shown:
         console.print(made, "")
     counts = comparison.counts

@@ -12,8 +12,8 @@ from floorline.errors import InputError, did_you_mean
 from floorline.hardware.datasheet import MIB, Gpu
 from floorline.hardware.floor import Ceilings, Work, floor
 from floorline.inert import printable
+from floorline.report.grid import Grid
 from floorline.report.notes import shape_label
-from floorline.report.tables import add_row, table
 from floorline.report.text import microseconds
 from floorline.results.ceilings import Given, ceilings_of
 from floorline.results.record import Record
@@ -122,13 +122,13 @@ def _basis(each: Estimate) -> str:
 def print_floors(console: Console, definition: Definition, estimates: Sequence[Estimate]) -> None:
     console.print(Text(printable(definition.name), "bold"))
     headings = ("floor us", "memory us", "compute us", "read MB", "written MB", "GFLOP")
-    made = table("GPU", "shape", "bound by", *headings, left=3)
+    made = Grid("GPU", "shape", "bound by", *headings, left=3)
     for each in estimates:
         row, work = each.as_json(), each.work
         times = (microseconds(row[name]) for name in ("floor_us", "memory_us", "compute_us"))
         amounts = (f"{amount:,.3f}" for amount in (work.read_bytes / 1e6, work.write_bytes / 1e6, work.flops / 1e9))
         shape = shape_label(each.axes) + " (exceeds its memory)" * (not each.fits)
-        add_row(made, each.name, shape, row["bound"], *times, *amounts)
+        made.add_row(each.name, shape, row["bound"], *times, *amounts)
     console.print(made, "")
     for line in dict.fromkeys(map(_basis, estimates)):
         console.print(line, soft_wrap=True)

@@ -1,7 +1,7 @@
 """Fusion verdicts and predictions, as tables and as CSV."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress, groupby
+from itertools import groupby
 
 from rich.console import Console
 from rich.text import Text
@@ -11,14 +11,13 @@ from floorline.fusion.analysis import Cell
 from floorline.fusion.prediction import Prediction
 from floorline.inert import printable
 from floorline.report.fit import byte_size
-from floorline.report.tables import add_row, table
+from floorline.report.grid import Grid
 from floorline.report.text import counted, microseconds, shortened
 
 CSV_VERSION = 1
 MAX_NAME = 60
 _OUTCOME_STYLES = {"faster": "green", "slower": "red", "undecided": "yellow", "wrong": "bold red"}
 _FIGURES = ("stream", "graph", "fused", "launch", "B", "S", "S, 95%")
-_WIDE = 110  # columns; a narrower terminal would fold the figures
 _LEGEND = (
     "Median times in us. launch = stream - graph. B is the graph's time x the share of bytes that fusing removes.",
     "S = graph - fused - B, a remainder. 'bytes' says whether that share reaches the threshold.",
@@ -26,18 +25,17 @@ _LEGEND = (
 
 
 def print_cells(console: Console, cells: Sequence[Cell]) -> None:
-    shown = [console.width >= _WIDE or heading not in ("stream", "S, 95%") for heading in _FIGURES]
     for gpu, group in groupby(cells, lambda cell: cell.key.gpu):
         here = [*group]
-        made = table("chain", "bytes", "fused is", *compress(_FIGURES, shown), left=3)
+        made = Grid("chain", "bytes", "fused is", *_FIGURES, left=3, keys=1)
         for cell in here:
             v = cell.verdict
             times = (v.t_stream, v.t_graph, v.t_fused, v.delta_launch, v.b_bytes_est, v.residual_us)
             interval = " to ".join(f"{us:.2f}" for us in v.residual_ci or ()) or "-"
             outcome = Text(cell.outcome + " *" * bool(cell.cautions), _OUTCOME_STYLES.get(cell.outcome, ""))
             name = shortened(cell.key.shape, MAX_NAME)
-            figures = compress([*("-" if us is None else f"{us:.2f}" for us in times), interval], shown)
-            add_row(made, name, v.bound.partition("-")[0], outcome, *figures)
+            figures = ("-" if us is None else f"{us:.2f}" for us in times)
+            made.add_row(name, v.bound.partition("-")[0], outcome, *figures, interval)
         console.print(Text(shortened(gpu or "Unnamed GPU", 2 * MAX_NAME), "bold"), made)
         for cell in here:
             if cell.cautions:
@@ -110,11 +108,11 @@ def costs_csv(predictions: Mapping[str, Prediction]) -> str:
 
 def print_prediction(console: Console, name: str, found: Prediction) -> None:
     console.print(Text(printable(f"{name} on {found.gpu}"), "bold"))
-    made = table("stage", "bound by", "ops", "read", "written", "eliminable", "MFLOP", "floor us", left=2)
+    made = Grid("stage", "bound by", "ops", "read", "written", "eliminable", "MFLOP", "floor us", left=2)
     for stage in found.stages:
         sizes = map(byte_size, (stage.read_bytes, stage.write_bytes, stage.eliminable_bytes))
         figures = f"{stage.flops / 1e6:,.1f}", microseconds(stage.floor_us)
-        add_row(made, shortened(stage.name, MAX_NAME), stage.bound, str(stage.ops), *sizes, *figures)
+        made.add_row(shortened(stage.name, MAX_NAME), stage.bound, str(stage.ops), *sizes, *figures)
     console.print(made, "")
     calls = [
         f"{stage.name}({', '.join(f'{parameter} <- {source}' for parameter, source in stage.bindings.items())})"

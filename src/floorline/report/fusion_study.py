@@ -10,8 +10,8 @@ from rich.text import Text
 from floorline.fusion.study import controls
 from floorline.fusion.study.gates import FAIL, PASS, Check, Gates
 from floorline.inert import printable
+from floorline.report.grid import Grid
 from floorline.report.markdown import escape
-from floorline.report.tables import add_row, table
 
 _STYLES = {PASS: "green", FAIL: "bold red"}
 _TIMES = ("chain", "stream", "graph", "fused", "launch", "B", "S", "graph / fused")
@@ -42,15 +42,15 @@ def _heading(gates: Gates) -> str:
 
 
 def print_study(console: Console, gates: Gates) -> None:
-    made = table(*_TIMES)
+    made = Grid(*_TIMES)
     for row in _times(gates):
-        add_row(made, *row)
+        made.add_row(*row)
     console.print(Text(printable(_heading(gates)), "bold"), made)
     for title, checks in _parts(gates):
-        made = table(*_CHECKS, left=len(_CHECKS))
+        made = Grid(*_CHECKS, left=len(_CHECKS), keys=2)
         for check in checks:
-            add_row(
-                made, check.section, check.label, Text(check.status, _STYLES.get(check.status, "yellow")), check.detail
+            made.add_row(
+                check.section, check.label, Text(check.status, _STYLES.get(check.status, "yellow")), check.detail
             )
         console.print("", Text(title, "bold"), made, sep="\n")
 

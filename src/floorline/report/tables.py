@@ -2,31 +2,18 @@
 
 from collections.abc import Sequence
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from floorline.inert import printable
 from floorline.report import columns, notes
 from floorline.report.distribution import Distribution
+from floorline.report.grid import Grid
 from floorline.report.text import counted, microseconds, ratio
 from floorline.results.record import Record
 from floorline.results.summary import Summary, by_device, is_loss
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
-
-
-def table(*headers: str, left: int = 1) -> Table:
-    """The first `left` columns hold text, and the rest figures."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for i, header in enumerate(headers):
-        made.add_column(Text(printable(header)), justify="left" if i < left else "right", overflow="fold")
-    return made
-
-
-def add_row(to: Table, *cells: str | Text) -> None:
-    to.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in cells))
 
 
 def _speedup(value: float | None) -> Text:
@@ -52,11 +39,11 @@ def _print_definition(console: Console, summary: Summary, verbose: bool) -> None
     console.print(Text(printable(summary.name), "bold"))
     if summary.counts["skipped"] < len(summary.records):
         figures, axes = columns.figures(summary), summary.axes
-        made = table(*axes, "check", *(heading for heading, _ in figures), left=0)
+        made = Grid(*axes, "check", *(heading for heading, _ in figures), left=0, keys=len(axes))
         for i, shape in enumerate(summary.shapes):
             cells = [_speedup(shape.speedup) if heading == "speedup" else each[i] for heading, each in figures]
             check = Text(columns.check(shape), _STYLES[shape.subject.outcome])
-            add_row(made, *(str(shape.axes.get(name, "")) for name in axes), check, *cells)
+            made.add_row(*(str(shape.axes.get(name, "")) for name in axes), check, *cells)
         console.print(made)
     for shape in summary.shapes if verbose else ():
         clocks = shape.subject.floorline.clocks
@@ -70,16 +57,17 @@ def _print_definition(console: Console, summary: Summary, verbose: bool) -> None
     console.print()
 
 
-def _scoreboard(summaries: Sequence[Summary]) -> Table:
-    made = table(
-        "definition", "solution", "peer", "passed", "failed", "skipped", "speedup", "worst", "of floor", left=3
-    )
+def _scoreboard(summaries: Sequence[Summary]) -> Grid:
+    """The solution's name is left out if it is always ours, and so is a count that is always zero."""
+    named = any(shape.subject.floorline.role != "ours" for each in summaries for shape in each.shapes)
+    outcomes = [name for name in _STYLES if name == "passed" or any(each.counts[name] for each in summaries)]
+    headings = ("definition", *["solution"] * named, "peer", *outcomes, "speedup", "worst", "of floor")
+    made = Grid(*headings, left=2 + named, keys=1 + named)
     for each in summaries:
-        counts = [
-            Text(str(each.counts[outcome]), style * bool(each.counts[outcome])) for outcome, style in _STYLES.items()
-        ]
+        names = (each.name + " (stale)" * each.stale, *[each.solution] * named, each.short_peer or "-")
+        counts = (Text(str(each.counts[name]), _STYLES[name] * bool(each.counts[name])) for name in outcomes)
         scores = (_speedup(each.speedup), _speedup(each.worst_speedup), ratio(each.floor_fraction))
-        add_row(made, each.name + " (stale)" * each.stale, each.solution, each.short_peer or "-", *counts, *scores)
+        made.add_row(*names, *counts, *scores)
     return made
 
 
@@ -93,11 +81,11 @@ def print_results(console: Console, summaries: Sequence[Summary], *, verbose: bo
 
 
 def print_shapes(console: Console, found: Sequence[Distribution]) -> None:
-    made = table("definition", "runtime axes", "workloads", "distinct shapes", left=2)
+    made = Grid("definition", "runtime axes", "workloads", "distinct shapes", left=2, keys=1)
     for each in found:
         spans = (f"{name}={low}" + f"..{high}" * (high > low) for name, (low, high) in each.ranges.items())
         name = each.definition.name + " (reconstructed)" * each.reconstructed
-        add_row(made, name, " ".join(spans) or "-", f"{each.workloads:,}", f"{len(each.counts):,}")
+        made.add_row(name, " ".join(spans) or "-", f"{each.workloads:,}", f"{len(each.counts):,}")
     workloads, shapes = sum(each.workloads for each in found), sum(len(each.counts) for each in found)
     console.print(made, "")
     console.print(f"{counted(len(found), 'definition')}, {counted(workloads, 'workload')}, {counted(shapes, 'shape')}.")
