@@ -24,7 +24,8 @@ NAMES = {"n": 6, "heads": 8, "indptr": torch.tensor([0, 2, 6])}
         ("(1,) * 10 ** 12", None),
         ("n.__class__", None),
         ("n == 6 or unknown", True),
-        pytest.param("-" * 900 + "n", None, id="too deep"),
+        pytest.param("-" * 63 + "n", True, id="deepest"),
+        pytest.param("-" * 64 + "n", None, id="too deep"),
         ("indptr.zero_()", None),
     ],
 )
@@ -40,7 +41,7 @@ def test_no_code_runs(tmp_path):
 def test_text_that_is_no_expression_or_too_long():
     assert "not a Python expression" in syntax_fault("n ==")
     assert "limit of 1000" in syntax_fault("n+" * 600 + "n")
-    assert holds("-" * 990 + "n", NAMES) in (True, None)
+    assert holds("-" * 990 + "n", NAMES) is None
 
 
 def test_arithmetic_agrees_with_python():

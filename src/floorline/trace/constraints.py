@@ -9,6 +9,7 @@ from typing import Any
 Names = Mapping[str, Any]
 
 MAX_LENGTH = 1000  # characters
+MAX_DEPTH = 64  # of the syntax tree; a deeper expression is not checked
 MAX_BITS = 256  # of any integer on the way
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -49,10 +50,15 @@ def _parse(text: str) -> Callable[[Names], Any] | str:
         tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         return f"is not a Python expression: {error}"
-    try:
-        return _compiled(tree)
-    except RecursionError:
-        return _undecided
+    return _undecided if _too_deep(tree) else _compiled(tree)
+
+
+def _too_deep(tree: ast.expr) -> bool:
+    """Counted, since Python's recursion limit is not a constant: torch.compile raises it."""
+    level = [tree]
+    for _ in range(MAX_DEPTH):
+        level = [child for node in level for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+    return bool(level)
 
 
 def syntax_fault(text: str) -> str | None:
