@@ -10,6 +10,8 @@ import textwrap
 import pytest
 from support.paths import ROOT
 
+from floorline.kernels.runtime import compat
+
 pytestmark = pytest.mark.slow
 
 
@@ -29,6 +31,7 @@ def kernels(*, gluon):
     return {name for source in chosen for name in re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)}
 
 
+@pytest.mark.xfail(compat.triton_version() == "3.8.0", reason="see Triton 3.8.0 in docs/limits.md", strict=True)
 def test_every_kernel_compiles_for_sm_90():
     report = json.loads(python("-m", "support.compile_all", "H100"))
     assert [each for each in report if each["fault"]] == []
