@@ -78,7 +78,7 @@ class Grid:
         room = options.max_width - 1  # older releases of rich pad the last column too
         columns = [*map(self._measure, range(len(self._headings)))]
         for number, part in enumerate(self._parts([column.least for column in columns], room)):
-            table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+            table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
             for i, width in zip(part, _shared([columns[i] for i in part], room), strict=True):
                 table.add_column(
                     Text(self._headings[i]), justify="left" if i < self._left else "right", overflow="fold", width=width
