@@ -40,7 +40,7 @@ def _speedup(value: float | None) -> str:
 
 
 def _title(summary: Summary) -> str:
-    whose = "" if summary.solution == "floorline" else f" ({summary.solution})"
+    whose = "" if summary.is_ours else f" ({summary.solution})"
     return escape(summary.name + whose) + " (stale)" * summary.stale
 
 

@@ -59,7 +59,7 @@ def _print_definition(console: Console, summary: Summary, verbose: bool) -> None
 
 def _scoreboard(summaries: Sequence[Summary]) -> Grid:
     """The solution's name is left out if it is always ours, and so is a count that is always zero."""
-    named = any(shape.subject.floorline.role != "ours" for each in summaries for shape in each.shapes)
+    named = not all(each.is_ours for each in summaries)
     outcomes = [name for name in _STYLES if name == "passed" or any(each.counts[name] for each in summaries)]
     headings = ("definition", *["solution"] * named, "peer", *outcomes, "speedup", "worst", "of floor")
     made = Grid(*headings, left=2 + named, keys=1 + named)

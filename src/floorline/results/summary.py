@@ -137,6 +137,10 @@ class Summary:
         return _any_of(map(peers.short_name, self._fastest_peers))
 
     @property
+    def is_ours(self) -> bool:
+        return self.solution == "floorline"
+
+    @property
     def has_rival(self) -> bool:
         """Whether another library's tuned kernel was timed, be it the fastest peer or not."""
         others = (record for shape in self.shapes for record in shape.others)

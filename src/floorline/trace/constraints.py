@@ -6,10 +6,11 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from floorline.jsonfile import MAX_NESTING
+
 Names = Mapping[str, Any]
 
 MAX_LENGTH = 1000  # characters
-MAX_DEPTH = 64  # of the syntax tree; a deeper expression is not checked
 MAX_BITS = 256  # of any integer on the way
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -56,7 +57,7 @@ def _parse(text: str) -> Callable[[Names], Any] | str:
 def _too_deep(tree: ast.expr) -> bool:
     """Counted, since Python's recursion limit is not a constant: torch.compile raises it."""
     level = [tree]
-    for _ in range(MAX_DEPTH):
+    for _ in range(MAX_NESTING):
         level = [child for node in level for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
     return bool(level)
 
