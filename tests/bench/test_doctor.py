@@ -46,7 +46,7 @@ def test_a_wrong_kernel_is_reported(monkeypatch):
 def test_it_says_once_how_to_get_each_missing_peer(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "peer_version", lambda peer: None if peer.package else "2.11")
     peers = doctor._peers(open_session())
-    assert all(peer["version"] or peer["install"].startswith("pip install ") for peer in peers.values())
+    assert all(peer["version"] or peer["install"].startswith("tools/setup_peers.sh ") for peer in peers.values())
     machine = {"device": "CPU", "gpu": False, "free_memory_bytes": 1, "latency_us": 1, "bandwidth": 1, "timer": ""}
     _print(machine | {"versions": {}, "cache_dir": "", "implementations": {}, "peers": peers})
     printed = capsys.readouterr().out

@@ -16,9 +16,10 @@ from bench import sets
 from floorline.bench.messages import CheckResult, JobResult, Limits, UserFunction
 from floorline.bench.pool.local import run_with_retries
 from floorline.bench.records import RunInfo, to_records
-from floorline.bench.resume import PEER_DISTRIBUTIONS, ResumeIndex, stamp
+from floorline.bench.resume import ResumeIndex, stamp
 from floorline.kernels import registry
 from floorline.kernels.case_types import case_of
+from floorline.kernels.peers import LIBRARIES
 from floorline.results import store
 from floorline.trace.models import Definition, Solution
 
@@ -211,4 +212,6 @@ def test_a_failure_is_tried_again_under_another_limit_or_after_a_full_disk(tmp_p
 
 def test_every_peers_version_is_part_of_the_key():
     peers = [peer for signature in registry.signatures() for peer in case_of(signature).peers]
-    assert {peer.distribution or peer.package for peer in peers if peer.package} == set(PEER_DISTRIBUTIONS)
+    assert {peer.distribution or peer.package for peer in peers if peer.package} <= {
+        library.distribution for library in LIBRARIES
+    }

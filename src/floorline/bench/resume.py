@@ -17,6 +17,7 @@ from floorline.bench.messages import AnySolution, Job, JobResult, Limits, Machin
 from floorline.bench.solution.reads import fingerprint
 from floorline.bench.solution.version import Version, version_of
 from floorline.io import files
+from floorline.kernels.peers import LIBRARIES
 from floorline.kernels.registry import FAMILIES
 from floorline.results import store
 from floorline.results.history import WRITTEN, Origin, made_at, origin_of, set_origin
@@ -26,8 +27,6 @@ from floorline.trace.snapshots import snapshot_path
 
 _PACKAGE = Path(floorline.__file__).parent
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)  # a compiler that met one has said nothing about the kernel
-# Listed here too, because the families' peers cannot be imported without torch.
-PEER_DISTRIBUTIONS = ("fla-core", "humming-kernels", "natten", "sgl-flash-mla", "sglang")
 
 
 def _digest(*parts: Any) -> str:
@@ -50,7 +49,7 @@ def _our_code(family: str | None) -> str:
 
 def _peer_versions() -> dict[str, str]:
     found = {}
-    for name in PEER_DISTRIBUTIONS:
+    for name in (library.distribution for library in LIBRARIES):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found

@@ -16,7 +16,8 @@ from floorline.results.record import REFERENCE, FloorFacts, Record, Timing
 Standing = Literal["won", "tied", "lost"]
 
 _LIBRARY = re.compile(
-    r"(?<![\w.])(cuBLAS|cuDNN|FlashAttention-\d|FlashMLA|flex_attention|Humming|NATTEN|SGLang|torch\.compile|torch\.topk)\b"
+    r"(?<![\w.])(cuBLAS|cuDNN|DeepGEMM|FlashAttention-\d|FlashInfer|FlashMLA|flex_attention|Humming|NATTEN|quack|SGLang"
+    r"|torch\.compile|torch\.topk|triton_kernels)\b"
 )
 # Eager PyTorch makes a pass over memory for each operator, and a definition's reference is written to be read.
 _UNTUNED_PEERS = ("PyTorch", REFERENCE)
