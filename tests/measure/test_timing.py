@@ -23,7 +23,7 @@ def medians(series):
 
 def test_drift_hits_all_candidates_alike():
     timer, calls = FakeTimer(), itertools.count()
-    twins = [Step(lambda: timer.spend(10 + 0.05 * next(calls))) for _ in range(2)]  # 60% slower by the end
+    twins = [Step(lambda: timer.spend(10 + 0.025 * next(calls))) for _ in range(2)]  # 60% slower by the end
     first, second = medians(timing.interleave(timer, twins, [10, 10], "cold", 0))
     assert first == pytest.approx(second, rel=0.005)
 
@@ -52,7 +52,7 @@ def test_a_warm_up_lasts_until_the_time_has_settled(us_of_call, patience_s, sett
 
 def test_rounds_from_before_a_kernel_settled_are_dropped():
     timer, calls = FakeTimer(), itertools.count()
-    late = Step(lambda: timer.spend(400 if next(calls) < 40 else 100))
+    late = Step(lambda: timer.spend(400 if next(calls) < 80 else 100))
     series = timing.interleave(timer, [late, steady(timer, 400)], [400, 400], "cold", 0)
     assert [each.samples for each in series] == [[100] * 60, [400] * 100]
 
@@ -63,7 +63,8 @@ def test_restoring_state_is_not_timed():
     assert set(timing.interleave(timer, [step], [7], "cold", 0)[0].samples) == {7}
 
 
-def test_a_warm_call_follows_an_untimed_one_of_its_own():
+@pytest.mark.parametrize("mode", ["cold", "warm"])
+def test_a_short_call_is_not_slowed_by_the_rival_before_it(mode):
     timer, last = FakeTimer(), [None]
 
     def candidate(name):
@@ -73,7 +74,7 @@ def test_a_warm_call_follows_an_untimed_one_of_its_own():
 
         return Step(call)
 
-    series = timing.interleave(timer, [candidate("a"), candidate("b")], [3, 3], "warm", 0)
+    series = timing.interleave(timer, [candidate("a"), candidate("b")], [3, 3], mode, 0)
     assert [set(each.samples) for each in series] == [{3}, {3}]
 
 
@@ -90,7 +91,7 @@ def test_rounds_stop_when_the_median_is_known_or_the_budget_is_spent(monkeypatch
 @pytest.mark.parametrize("mode", ["cold", "sustained"])
 def test_one_call_that_left_no_trace_is_noticed(mode):
     timer, calls = FakeTimer(), itertools.count()
-    missed = Step(lambda: timer.spend(0 if next(calls) == (150 if mode == "sustained" else 50) else 400))
+    missed = Step(lambda: timer.spend(0 if next(calls) == (150 if mode == "sustained" else 51) else 400))
     series = timing.interleave(timer, [missed, steady(timer, 400)], [400, 400], mode, 0)
     assert [each.empty for each in series] == [True, False]
 

@@ -10,7 +10,7 @@ import random
 import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -26,6 +26,9 @@ LEAD_IN_US, BLOCK_US = 40_000, 1_000_000
 CLOSE_TIMES = 0.04  # blocks agree within 1%, so only a candidate this near to another needs more than one
 MAX_BLOCK_CALLS = 10_000  # the host cannot launch and trace many more in a block's time
 ROUND_US = 10_000  # timed work per candidate and round, at most
+# A rival's call evicts a kernel's instructions from the SMs, which the L2 flush does not: that cost FlashMLA's decode
+# 4 us of 17. A call shorter than this therefore follows an untimed call of its own.
+LEAD_IN_BELOW_US = 500
 MIN_ROUNDS = 3
 HALF_WIDTH = 0.005
 TICKS = 1.5  # a median that lies between two neighbouring ticks of the timer is as well known as it will ever be
@@ -164,16 +167,27 @@ def take_turn(timer: Timer, step: Step, mode: Mode, estimate_us: float) -> list[
     return timer.run(_steps_of_turn(timer, step, mode, estimate_us), flush=mode == "cold")
 
 
+def _stretches(timer: Timer, step: Step, mode: Mode, estimate_us: float, *, mixed: bool) -> list[list[Step]]:
+    """Cut a candidate's turn into the stretches of calls that no rival's call may come between."""
+    steps = _steps_of_turn(timer, step, mode, estimate_us)
+    if not mixed:
+        return [steps]
+    short = estimate_us < LEAD_IN_BELOW_US and timer.method != "host clock"
+    return [[replace(step, timed=False), step] if short else [step] for step in steps]
+
+
 def _shared_round(
-    timer: Timer, turns: Sequence[list[Step]], mode: Mode, rng: random.Random, *, mixed: bool
+    timer: Timer, turns: Sequence[list[list[Step]]], mode: Mode, rng: random.Random
 ) -> list[list[Sample]]:
     """Time one round, for samples by candidate. The order is shuffled, so that none always follows another."""
-    order, found = rng.sample(range(len(turns)), len(turns)), [list[Sample]() for _ in turns]
-    if mixed:
-        passes = range(max(map(len, turns), default=0))
-        schedule = [(i, turns[i][n]) for n in passes for i in rng.sample(order, len(order)) if n < len(turns[i])]
-    else:
-        schedule = [(i, step) for i in order for step in turns[i]]
+    found = [list[Sample]() for _ in turns]
+    schedule = [
+        (i, step)
+        for n in range(max(map(len, turns), default=0))
+        for i in rng.sample(range(len(turns)), len(turns))
+        if n < len(turns[i])
+        for step in turns[i][n]
+    ]
     samples = timer.run([step for _, step in schedule], flush=mode == "cold") if schedule else []
     for i, sample in zip((i for i, step in schedule if step.timed), samples, strict=True):
         found[i].append(sample)
@@ -222,7 +236,9 @@ def interleave(
         takers = [functools.partial(take_turn, timer, step) for step in steps] + [each.take_turn for each in remotes]
         estimates = [*estimates, *(each.estimate_us for each in remotes)]
         return _sustained_rounds(takers, estimates, MIN_ROUNDS if thorough else 1, on_turn)
-    turns = [_steps_of_turn(timer, step, mode, us) for step, us in zip(steps, estimates, strict=True)]
+    # A remote candidate makes its calls in a row, so then everyone does.
+    mixed = mode == "cold" and not remote
+    turns = [_stretches(timer, step, mode, us, mixed=mixed) for step, us in zip(steps, estimates, strict=True)]
     series, rng = [Series() for _ in (*steps, *remotes)], random.Random(0)
     rounds, deadline, restarted = 0, perf_counter() + budget_s, list[Series]()
 
@@ -234,8 +250,7 @@ def interleave(
 
     while too_few() or (perf_counter() < deadline and (thorough or not known())):
         on_turn()
-        # A remote candidate makes its calls in a row, with its code still cached, so then everyone does.
-        taken = _shared_round(timer, turns, mode, rng, mixed=mode == "cold" and not remote)
+        taken = _shared_round(timer, turns, mode, rng)
         taken += [each.take_turn(mode, each.estimate_us) for each in remotes]
         for each, calls in zip(series, taken, strict=True):
             each.extend(calls, mode)
