@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.paths import ROOT
 
-from floorline.results import fingerprints
+from floorline.results import fingerprints, shipped
 
 H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
 OLD = {f"{run}/{name}": "old" for run in ("builtin", "published", "h200") for name in ("gemm", "rmsnorm", "removed")}
@@ -91,6 +91,12 @@ def test_an_h200_records_the_default_shapes_and_k_keeps_the_other_definitions(ch
     assert checkout.record("-k", "gemm", device=H200).returncode == 0
     assert "floorline bench -k gemm" in checkout.steps()
     assert contents(checkout.recorded) == OLD | {"h200/gemm": "new"}
+
+
+def test_the_newest_triton_has_a_run_of_its_own_with_the_default_shapes(checkout):
+    assert checkout.record(triton=shipped.NEWEST_TRITON).returncode == 0
+    assert "floorline bench" in checkout.steps()
+    assert contents(checkout.recorded) == OLD | {"newest-triton/gemm": "new", "newest-triton/rmsnorm": "new"}
 
 
 def test_m_records_the_model_set_alone(checkout):

@@ -52,13 +52,17 @@ with open(sys.argv[1]) as file:
     machine = json.load(file)
 if not (gpu := find_gpu(machine["device"])) or gpu.name not in shipped.RUN_ON:
     sys.exit(f"error: runs are recorded on an {' or '.join(shipped.RUN_ON)}, not on {machine['device']}")
-if (triton := machine["versions"]["triton"]) != (wanted := fingerprints.installed()["triton"]):
+triton, wanted = machine["versions"]["triton"], fingerprints.installed()["triton"]
+if (gpu.name, triton) == ("H100", shipped.NEWEST_TRITON):
+    print("newest-triton")
+elif triton == wanted:
+    print(shipped.RUN_ON[gpu.name])
+else:
     sys.exit(f"error: runs are recorded under Triton {wanted}, not {triton}; install with constraints/gpu.txt")
-print(shipped.RUN_ON[gpu.name])
 PYTHON
 )
-[ -z "$trace" ] || [ "$run" = builtin ] || refuse "the published files are recorded on an H100 only"
-[ -z "$models" ] || [ "$run" = builtin ] || refuse "the model set is recorded on an H100 only"
+[ -z "$trace" ] || [ "$run" = builtin ] || refuse "the published files are recorded on an H100 only, with constraints/gpu.txt"
+[ -z "$models" ] || [ "$run" = builtin ] || refuse "the model set is recorded on an H100 only, with constraints/gpu.txt"
 
 options=()
 [ -z "$containing" ] || options+=(-k "$containing")

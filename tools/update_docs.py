@@ -26,6 +26,7 @@ REQUIRED = {
     "docs/limits.md": ("measured",),
     f"{STUDY}/README.md": ("study",),
 }
+NO_MODELS = "No run of the model set is recorded."
 
 _OPENING = "<!-- generated:"
 _BLOCK = re.compile(rf"{_OPENING} (\S+) -->(?:(?!{_OPENING}).)*?<!-- end -->", re.DOTALL)
@@ -50,7 +51,8 @@ def _unrecorded_shapes(summaries: Sequence[Summary]) -> str:
 
 def _pool_by_op(summaries: Sequence[Summary]) -> list[Summary]:
     """Pool the shapes of the definitions whose signatures have the same label."""
-    labels = {each.name: each.signature.label or each.signature.name for each in registry.builtins()}
+    known = (*registry.builtins(), *registry.runnable_models())
+    labels = {each.name: each.signature.label or each.signature.name for each in known}
     pooled: dict[str, Summary] = {}
     for each in summaries:
         label = labels.get(each.name, each.name)
@@ -81,6 +83,12 @@ def _h200_section(summaries: Sequence[Summary]) -> str:
     return "\n\n".join([*parts, markdown.setting(summaries), markdown.scoreboard(summaries)])
 
 
+def _triton_section(newest: Sequence[Summary], builtin: Sequence[Summary]) -> str:
+    title = f"## Under Triton {shipped.NEWEST_TRITON}"
+    method = "The default set on an H100. Each time is divided by that of the same shape in the run above."
+    return "\n\n".join([title, method, markdown.time_ratios(newest, builtin)])
+
+
 def _study_results(folder: Path) -> str:
     if not (folder / TIMING).exists():
         return "**The study has not been run.** There are no stored trials or counters, so nothing below is a finding."
@@ -92,7 +100,11 @@ def blocks(root: Path) -> dict[str, str]:
     """Return each block's Markdown, by the name that its marker gives."""
     builtin, published = _read_run("builtin", "H100"), _read_run("published", "H100")
     h200, gaps = _read_run("h200", "H200"), _unrecorded_shapes(builtin)
+    models, newest = _read_run("models", "H100"), _read_run("newest-triton", "H100")
     return {
+        "model-headline": markdown.headline(_pool_by_op(models)) if models else NO_MODELS,
+        "model-scoreboard": f"{markdown.setting(models)}\n\n{markdown.scoreboard(models)}" if models else NO_MODELS,
+        "newest-triton": _triton_section(newest, builtin) if newest else "",
         "headline": markdown.headline(_pool_by_op(builtin)) + gaps,
         "setting": markdown.setting(builtin),
         "scoreboard": markdown.scoreboard(builtin) + gaps,

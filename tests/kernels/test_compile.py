@@ -1,6 +1,7 @@
 """Every GPU kernel compiles, without spilling, on a machine that has no GPU."""
 
 import json
+import os
 import re
 import textwrap
 
@@ -31,6 +32,16 @@ def test_every_kernel_compiles_for_sm_90():
             assert {"wgmma", "cp.async.bulk.tensor"} <= set(each["instructions"])
         if each["name"] == "gdn_decode_kernel":
             assert ".v4" in each["instructions"]
+
+
+@pytest.mark.parametrize("folder", os.environ.get("FLOORLINE_TEST_TRITONS", "").split())
+def test_each_kernel_compiles_under_the_releases_in_between(folder, monkeypatch):
+    """The variable lists folders that each hold a release of Triton. `.ci/run` sets it."""
+    monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+    assert python("-c", "import triton; print(triton.__file__)").startswith(folder)
+    report = json.loads(python("-m", "support.compile_all", "H100", "--one-of-each"))
+    assert {each["name"] for each in report} == kernels(gluon=True)
+    assert [each for each in report if "shared memory" in (each["fault"] or "")] == []
 
 
 def test_the_portable_kernels_compile_for_sm_80():

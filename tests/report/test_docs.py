@@ -88,6 +88,16 @@ def test_the_h200_has_a_section_only_once_it_is_recorded(root):
     assert "- NVIDIA H200: 1 shape of 1 built-in definition" in limits
 
 
+def test_the_model_set_and_the_newest_triton_have_tables_once_they_are_recorded(root):
+    assert docs.blocks(root)["model-headline"] == docs.NO_MODELS and not docs.blocks(root)["newest-triton"]
+    save(store.RECORDED.with_name("models"), contest(10, 8, 5, name="causal_attention_h32_kv8_d128"))
+    slower = [record(11, name="alpha", axes={"M": 2}), record(110 * 1.21, name="alpha", axes={"M": 10})]
+    save(store.RECORDED.with_name("newest-triton"), slower)
+    made = docs.blocks(root)
+    assert "| rival | **0.80** | **0.80** | 0.50 | 1 | **1** |" in made["model-headline"]
+    assert "| alpha | 2/2 | 1.21 | 1.33 |" in made["newest-triton"]
+
+
 def test_the_studys_page_says_whether_it_has_run(root):
     page = root / docs.STUDY / "README.md"
     status(root)

@@ -1,6 +1,7 @@
 """Compile every kernel for a GPU that need not be there, and print what the compiler reports as JSON.
 
-A process of its own, because the test process runs Triton's interpreter.
+A process of its own, because the test process runs Triton's interpreter. With `--one-of-each` after the GPU's name,
+each kernel is compiled for one plan alone.
 """
 
 import dataclasses
@@ -51,6 +52,8 @@ def main():
             {each.kernel.fn for each in launches},
         )
         launches += [each for each in call.launches() if each.kernel.fn not in seen]
+    if "--one-of-each" in sys.argv:
+        launches = list({launch.kernel.fn: launch for launch in reversed(launches)}.values())
     kernels = {compiled.hash: compiled for compiled in (launch.compile() for launch in launches)}
     report = [
         {

@@ -9,8 +9,10 @@ from floorline.hardware.datasheet import Gpu, find_gpu
 from floorline.results import store
 from floorline.results.record import Record
 
-# On an H100, the built-in set, the model set and the published Trace files; on an H200, three built-in shapes each.
-Run = Literal["builtin", "models", "published", "h200"]
+# On an H100, the built-in set, the model set and the published Trace files. Three shapes of each built-in definition
+# on an H200, and on an H100 under NEWEST_TRITON.
+Run = Literal["builtin", "models", "published", "h200", "newest-triton"]
+NEWEST_TRITON = "3.9.0"
 RUN_ON: dict[str, Run] = {"H100": "builtin", "H200": "h200"}
 MODELS_ON = "H100"
 

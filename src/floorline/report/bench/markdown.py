@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from floorline.io.escape import printable
 from floorline.report.bench import columns, notes
 from floorline.report.text import microseconds, ratio, shape_label
-from floorline.results.summary import Summary, by_device, is_loss, rank_headroom
+from floorline.results.summary import Summary, by_device, geometric_mean, is_loss, like_ratio, rank_headroom
 
 _MARKUP = re.compile(
     r"""[\\`*\[\]|$~#@]
@@ -48,6 +48,10 @@ def _not_passed(summary: Summary) -> list[str]:
     return [_bold(f"{counts[word]} {word}", word == "failed") for word in ("failed", "skipped") if counts[word]]
 
 
+def _checks(summary: Summary) -> str:
+    return ", ".join([f"{summary.counts['passed']}/{len(summary.records)}", *_not_passed(summary)])
+
+
 def _scores(summary: Summary) -> list[str]:
     return [_speedup(summary.speedup), _speedup(summary.worst_speedup), ratio(summary.floor_fraction)]
 
@@ -60,8 +64,7 @@ def scoreboard(summaries: Sequence[Summary]) -> str:
     rows = []
     for each in summaries:
         tally = *(str(each.standings[word]) for word in ("won", "tied")), _lost(each)
-        checks = ", ".join([f"{each.counts['passed']}/{len(each.records)}", *_not_passed(each)])
-        rows.append([_title(each), escape(each.short_peer or "-"), checks, *_scores(each), *tally])
+        rows.append([_title(each), escape(each.short_peer or "-"), _checks(each), *_scores(each), *tally])
     return _table(["definition", "peer", "passed", "speedup", "worst", "of floor", "won", "tied", "lost"], rows, left=2)
 
 
@@ -73,6 +76,17 @@ def headline(summaries: Sequence[Summary]) -> str:
         shapes = ", ".join([str(len(each.shapes)), *_not_passed(each)])
         rows.append([_title(each), peer, *_scores(each), shapes, _lost(each)])
     return _table(["op", "fastest peer", "speedup", "worst", "of floor", "shapes", "lost"], rows, left=2)
+
+
+def time_ratios(summaries: Sequence[Summary], baseline: Sequence[Summary]) -> str:
+    """Tabulate each definition's times over the baseline's, on the shapes that both have."""
+    before = {(each.name, *shape.axes.items()): shape.subject for each in baseline for shape in each.shapes}
+    rows = []
+    for each in summaries:
+        ratios = [like_ratio(shape.subject, before.get((each.name, *shape.axes.items()))) for shape in each.shapes]
+        figures = geometric_mean(ratios), max(filter(None, ratios), default=None)
+        rows.append([_title(each), _checks(each), *map(ratio, figures)])
+    return _table(["definition", "passed", "time", "worst"], rows, left=1)
 
 
 def _time_left(summaries: Sequence[Summary]) -> str:
