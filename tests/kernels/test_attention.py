@@ -28,16 +28,20 @@ WAYS = {
 each_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 
-def by_formula(q, k, v, visible, scale=None):
+def by_formula(q, k, v, visible, scale=None, sink=None, softcap=None):
     """`visible` is [batch or 1, queries, keys]."""
     k, v = (t.double().nan_to_num().repeat_interleave(q.shape[2] // k.shape[2], 2) for t in (k, v))
     scores = torch.einsum("bihd,bjhd->bhij", q.double(), k) * (q.shape[3] ** -0.5 if scale is None else scale)
-    scores = scores.masked_fill(~visible[:, None], -math.inf)
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~visible[:, None], -math.inf)
+    if sink is not None:
+        scores = torch.cat([scores, sink.double()[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+        v = torch.cat([v, v.new_zeros(len(v), 1, *v.shape[2:])], 1)
     return torch.einsum("bhij,bjhd->bihd", scores.softmax(-1).nan_to_num(), v), scores.logsumexp(-1)
 
 
-def dense_mask(queries, keys, causal):
-    return torch.ones(1, queries, keys, dtype=torch.bool, device=DEVICE).tril(keys - queries if causal else keys)
+def dense_mask(queries, keys, causal, window=None):
+    mask = torch.ones(1, queries, keys, dtype=torch.bool, device=DEVICE).tril(keys - queries if causal else keys)
+    return mask.triu(keys - queries - window + 1) if window else mask
 
 
 def image_mask(image_ids, queries, key_valid=None):
@@ -80,6 +84,86 @@ def test_any_lengths(way, causal):
         with way():
             got = ops.attention(q, k, v, causal=causal, return_lse=True)
         assert_matches(got, by_formula(q, k, v, dense_mask(queries, keys, causal)))
+
+
+OPTIONS = ("window", "sink", "softcap", "key_valid")
+
+
+def with_options(rng, names, queries, keys, size=64, value_size=64, group=2, dtype=torch.bfloat16):
+    """Return a causal call of two sequences with these options, and its result. What no query sees is NaN."""
+    shapes = (2, queries, 2 * group, size), (2, keys, 2, size), (2, keys, 2, value_size), (2 * group,)
+    q, k, v, sink = heads(rng.randrange(99), DEVICE, *shapes, dtype=dtype)
+    key_valid = torch.ones(2, keys, dtype=torch.bool, device=DEVICE)
+    key_valid[0, : rng.randint(0, keys)] = key_valid[1, rng.randrange(keys) :: rng.randint(1, 2 * TILE)] = False
+    sink[0] = -math.inf
+    every = {"window": length(rng), "sink": 3 * sink.float(), "softcap": rng.choice([2.0, 50]), "key_valid": key_valid}
+    options = {name: every[name] for name in names}
+    visible = dense_mask(queries, keys, True, options.get("window")).expand(2, -1, -1)
+    visible = visible & key_valid[:, None] if "key_valid" in names else visible
+    k[~visible.any(1)] = v[~visible.any(1)] = math.nan
+    wanted = by_formula(q, k, v, visible, None, options.get("sink"), options.get("softcap"))
+    return {"q": q, "k": k, "v": v, "causal": True, "return_lse": True, **options}, wanted
+
+
+@each_way
+@pytest.mark.parametrize("names", [*zip(OPTIONS), OPTIONS], ids="+".join)
+def test_options_singly_and_together(way, names):
+    rng = random.Random(len(names[0]))
+    for _ in range(20 if ON_GPU else 2):
+        call, wanted = with_options(rng, names, length(rng, 2), length(rng, 6 if ON_GPU else 4), group=1 + ON_GPU)
+        with way():
+            assert_matches(ops.attention(**call), wanted)
+
+
+@each_way
+def test_packed_sequences_take_every_option_and_flashinfers_lse(way):
+    rng = random.Random(0)
+    for _ in range(20 if ON_GPU else 1):
+        queries, keys = length(rng, 2), length(rng, 4)
+        call, (out, lse) = with_options(rng, OPTIONS, queries, keys, 192, 128, group=1)
+        call |= {name: call[name].flatten(0, 1) for name in ("q", "k", "v", "key_valid")}
+        cu_q, cu_k = (torch.arange(3, device=DEVICE) * count for count in (queries, keys))
+        with way():
+            got = ops.attention(**call, cu_seqlens=cu_q, cu_seqlens_k=cu_k, lse_base2=True, lse_by_token=True)
+        assert_matches(got, (out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1) / math.log(2)))
+
+
+@each_way
+def test_split_keys_count_a_sink_once(way):
+    call, wanted = with_options(random.Random(1), ("sink", "softcap"), 5, 12 * TILE, group=1)
+    with way():
+        (planned,) = record_calls(lambda: ops.attention(**call), dry=True)
+        assert_matches(ops.attention(**call), wanted)
+    assert planned.plan is None or plan.tiling(planned.problem, planned.plan).num_splits > 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", range(64, 257, 8))
+def test_every_head_size(size):
+    rng = random.Random(size)
+    call, wanted = with_options(rng, ("window",), 2 * TILE + 5, 5 * TILE + 3, size, size, group=rng.choice([1, 3, 4]))
+    assert_matches(ops.attention(**call), wanted)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"window": 4, "causal": False}, "window: needs causal"),
+        ({"window": 0}, "window: must be None or a whole number"),
+        ({"softcap": 0.0}, "softcap: must be None or positive"),
+        ({"sink": torch.zeros(3)}, r"sink: shape must be \[2\]"),
+        ({"key_valid": torch.ones(4, dtype=torch.bool)}, r"key_valid: shape must be \[1, 4\]"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    q = torch.zeros(1, 4, 2, 64, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=message):
+        ops.attention(q, q, q, **{"causal": True, **options})
+
+
+def test_a_window_counts_its_own_pairs():
+    for queries, keys, window in itertools.product((1, 5, 9), (1, 5, 9), (1, 3, 20)):
+        assert spec.causal_pairs(queries, keys, window) == dense_mask(queries, keys, True, window).sum()
 
 
 @each_way

@@ -25,14 +25,17 @@ def needed_feature(definition: Definition) -> str | None:
 
 def definition_of(builtin: Builtin | Pending) -> Definition:
     signature, dtypes = builtin.signature, builtin.dtypes
-    given = {*builtin.constants, *(name for axes in builtin.workloads for name in axes)}
+    # A scalar that decides the work, such as a window, is stated as an axis too.
+    stated = {name: int(value) for name, value in builtin.scalars.items() if name in signature.optional_axes}
+    constants = {**stated, **builtin.constants}
+    given = {*constants, *(name for axes in builtin.workloads for name in axes)}
     axes = {**signature.axes, **{name: text for name, text in signature.optional_axes.items() if name in given}}
     tags = ["shapes:published" if builtin.published else RECONSTRUCTED]
     if isinstance(builtin, Pending):
         tags.append(NEEDS + builtin.signature.needs)
 
     def axis(name: str) -> dict[str, Any]:
-        kind = {"type": "const", "value": builtin.constants[name]} if name in builtin.constants else {"type": "var"}
+        kind = {"type": "const", "value": constants[name]} if name in constants else {"type": "var"}
         return {**kind, "description": axes[name]}
 
     def tensors(arguments: tuple[Argument, ...]) -> dict[str, Any]:

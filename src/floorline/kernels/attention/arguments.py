@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from floorline.kernels.attention.plan import Args, Plan, Problem, table_words, tiling, workspace_bytes
+from floorline.kernels.attention.plan import MAX_TOKENS, Args, Plan, Problem, table_words, tiling, workspace_bytes
 from floorline.kernels.attention.tile_scheduler import MASKS
 from floorline.kernels.parts.softmax import LOG2_E
 from floorline.kernels.runtime.tensor_meta import TensorMeta
@@ -13,7 +13,7 @@ from floorline.kernels.runtime.tensor_meta import TensorMeta
 # For `do_not_specialize`: these change between a server's calls, and must not cause a new compilation.
 VARYING = (
     *("tiles_per_head", "whole_tiles", "num_splits", "num_items", "heads", "group", "q_len", "kv_len", "prefix_len"),
-    *("num_seqs", "table_words", "valid_b", "lse_b", "lse_h"),
+    *("num_seqs", "table_words", "valid_b", "lse_b", "lse_h", "lse_t", "window"),
 )
 
 
@@ -30,16 +30,28 @@ def with_strides(meta: TensorMeta | None) -> tuple[Any, ...]:
 
 
 def lse_arguments(args: Args) -> tuple[Any, ...]:
-    *_, lse_b, lse_h, _ = (0, *args.lse.strides) if args.lse else (0, 0, 0)  # a packed lse has no batch axis
-    return args.lse, lse_b, lse_h
+    """Return the lse, its batch, head and token strides, and what a logarithm in base 2 is multiplied by."""
+    *_, lse_b, outer, inner = (0, *args.lse.strides) if args.lse else (0, 0, 0)  # a packed lse has no batch axis
+    lse_h, lse_t = (inner, outer) if args.lse_by_token else (outer, inner)
+    return args.lse, lse_b, lse_h, lse_t, 1.0 if args.lse_base2 else 1 / LOG2_E.value
 
 
 def key_valid_arguments(args: Args) -> tuple[Any, ...]:
     return args.key_valid, args.key_valid.strides[0] if args.key_valid else 0
 
 
+def _scale(problem: Problem, args: Args) -> float:
+    return problem.head_size**-0.5 if args.scale is None else float(args.scale)
+
+
 def scale_log2(problem: Problem, args: Args) -> float:
-    return (problem.head_size**-0.5 if args.scale is None else float(args.scale)) * LOG2_E.value
+    """Return what brings a score into base 2. Under a soft cap, that score is the result of the tanh."""
+    return (args.softcap or _scale(problem, args)) * LOG2_E.value
+
+
+def option_arguments(problem: Problem, args: Args) -> tuple[Any, ...]:
+    """Return the sink, the window, and None or the factor inside the soft cap's tanh."""
+    return args.sink, problem.window or 2 * MAX_TOKENS, _scale(problem, args) / args.softcap if args.softcap else None
 
 
 def workspace_argument(problem: Problem, plan: Plan, args: Args) -> TensorMeta:

@@ -1,30 +1,7 @@
 """Attention in the model set: causal prompts, unmasked images and video, and packed prompts."""
 
-from dataclasses import replace
-
-from floorline.kernels.attention.spec import CAUSAL, DENSE, RAGGED
-from floorline.kernels.spec_types import FLOAT_DTYPES, Argument, Builtin, Interface, Pending, table
-
-_WINDOW = Argument("window", None, ("int32",), "Keys that a query sees, its own included.")
-_SINK = Argument("sink", ("num_heads",), FLOAT_DTYPES[::-1], "A score with no value, for each head.")
-WINDOWED = Interface("`window` in attention", CAUSAL.op_type, CAUSAL.axes, (*CAUSAL.inputs, _WINDOW), CAUSAL.outputs)
-WITH_SINKS = replace(WINDOWED, needs="`window` and `sink` in attention", inputs=(*WINDOWED.inputs, _SINK))
-
-
-def _narrow_values(arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
-    return tuple(
-        replace(each, axes=(*each.axes[:-1], "vo_dim")) if each.axes and each.name in ("v", "out") else each
-        for each in arguments
-    )
-
-
-NARROW_VALUES = Interface(
-    "a head size for v that differs from q's in attention",
-    "mla_ragged",
-    {**RAGGED.axes, "vo_dim": "Channels of a value head."},
-    _narrow_values(RAGGED.inputs),
-    _narrow_values(RAGGED.outputs),
-)
+from floorline.kernels.attention.spec import CAUSAL, DENSE, NARROW_VALUES, RAGGED, WINDOWED, WITH_SINKS
+from floorline.kernels.spec_types import Builtin, table
 
 
 def _heads(heads: int, kv_heads: int, size: int) -> dict[str, int]:
@@ -58,7 +35,7 @@ MODELS = (
             ("Phi-3-mini", (32, 32, 96), (256, 4096, 16384)),
         )
     ),
-    Pending(
+    Builtin(
         "causal_attention_h64_kv8_d64_window128_sinks",
         "One prompt of gpt-oss, in a layer with a window.",
         WITH_SINKS,
@@ -66,8 +43,9 @@ MODELS = (
         _prompts(256, 4096, 16384),
         published=False,
         scalars={"window": 128},
+        miniature=_prompts(140)[0],
     ),
-    Pending(
+    Builtin(
         "causal_attention_h16_kv8_d256_window1024",
         "One prompt of Gemma 4 26B, in a layer with a window.",
         WINDOWED,
@@ -75,14 +53,16 @@ MODELS = (
         _prompts(256, 4096, 16384),
         published=False,
         scalars={"window": 1024},
+        miniature=_prompts(40)[0],
     ),
-    Pending(
+    Builtin(
         "mla_ragged_prefill_causal_h16_qk192_vo128",
         "One prompt of DeepSeek-V3, on one of eight tensor-parallel ranks.",
         NARROW_VALUES,
         {"num_qo_heads": 16, "num_kv_heads": 16, "head_dim": 192, "vo_dim": 128},
         [_packed(tokens, 1) for tokens in (256, 4096, 16384)],
         published=False,
+        miniature=_packed(40, 1),
     ),
     *(
         Builtin(

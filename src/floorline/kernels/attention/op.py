@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from floorline.kernels.attention import plan, reference, spec
+from floorline.kernels.attention.plan import MAX_TOKENS
 from floorline.kernels.runtime.contract import OutputSpec
 from floorline.kernels.runtime.op import Op, split_out
 from floorline.kernels.runtime.overrides import OVERRIDES, Overrides
-from floorline.kernels.runtime.tensor_meta import HALF_DTYPES, INDEX_DTYPES, TensorMeta, require_number
-
-MAX_TOKENS = 2**28  # of one sequence or one packed batch, and of tiles in a call; positions are 32-bit
+from floorline.kernels.runtime.tensor_meta import FLOAT_DTYPES, HALF_DTYPES, INDEX_DTYPES, TensorMeta, require_number
 
 
 def attention(
@@ -24,7 +23,13 @@ def attention(
     *,
     scale: float | None = None,
     causal: bool = False,
+    window: int | None = None,
+    sink: Tensor | None = None,
+    softcap: float | None = None,
+    key_valid: Tensor | None = None,
     return_lse: bool = False,
+    lse_base2: bool = False,
+    lse_by_token: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     out: Tensor | tuple[Tensor | None, ...] | None = None,
@@ -35,21 +40,28 @@ def attention(
     Args:
         q: [batch, queries, heads, size], bf16 or fp16; `size` is at most 256. With `cu_seqlens`, [tokens, heads, size].
         k, v: [batch, keys, kv_heads, size], or packed likewise. Query head h reads KV head h // (heads / kv_heads).
+            `v`, and with it the output, may have another head size.
         scale: None means size^-0.5.
         causal: the last query sees every key, and each earlier query one key fewer.
+        window: with `causal`, a query sees only this many keys, its own included.
+        sink: [heads], a finite score or -inf for each head, which joins the softmax and `lse` and has no value.
+        softcap: scaled scores s become `softcap * tanh(s / softcap)`, before the masks and the sink.
+        key_valid: bool [batch, keys], or packed [tokens], false at padding. Such keys and values may hold NaN.
         return_lse: also return the natural log-sum-exp of the scaled scores, fp32 [batch, heads, queries], or packed
             [heads, tokens].
+        lse_base2: give that in base 2, as FlashInfer does.
+        lse_by_token: give it shaped like q without its last dimension, as FlashInfer does.
         cu_seqlens: int32 or int64 [sequences + 1], never falling. Sequence s has the rows from `cu_seqlens[s]` up to
             `cu_seqlens[s + 1]`. Rows in no sequence are padding: they may hold NaN, and see no key.
         cu_seqlens_k: the same for `k` and `v`, where their lengths differ from the queries'.
         out: the output to write into, or (output, lse). They must not overlap an input.
         workspace: uint8 scratch memory, in place of allocating it.
 
-    A query that sees no key gives zeros, and a log-sum-exp of -inf. Only the last dimension must be contiguous. The
-    fastest kernels need a head size of 64 or 128, and addresses and strides divisible by 16 bytes.
+    A query that sees no key gives zeros, and a log-sum-exp of -inf (or its sink). Only the last dimension must be
+    contiguous. The fastest kernels need head sizes divisible by 8, and addresses and strides divisible by 16 bytes.
     """
-    tensors = [q, k, v, None, None, None, None, cu_seqlens, cu_seqlens_k, *split_out(out, 2), workspace]
-    *_, output, lse, _ = _OP(tensors, (scale, causal, return_lse))
+    tensors = [q, k, v, None, None, None, key_valid, cu_seqlens, cu_seqlens_k, sink, *split_out(out, 2), workspace]
+    *_, output, lse, _ = _OP(tensors, (scale, causal, return_lse, window, softcap, lse_base2, lse_by_token))
     return (output, lse) if return_lse else output
 
 
@@ -81,8 +93,8 @@ def block_causal_attention(
     """
     if image_ids is None:
         raise TypeError("image_ids: must be a dense torch.Tensor, got NoneType")
-    tensors = [q, k, v, k_prefix, v_prefix, image_ids, key_valid, None, None, out, None, workspace]
-    *_, output, _, _ = _OP(tensors, (scale, False, False))
+    tensors = [q, k, v, k_prefix, v_prefix, image_ids, key_valid, None, None, None, out, None, workspace]
+    *_, output, _, _ = _OP(tensors, (scale, False, False, None, None, False, False))
     return output
 
 
@@ -94,7 +106,9 @@ def _check_heads(args: plan.Args) -> None:
         raise ValueError(f"q: head size must be 1 to {plan.MAX_HEAD_SIZE}, got {size}")
     keys = args.q.shape[1] if args.image_ids else "keys"
     args.k.require([*args.q.shape[:-3], keys, "kv_heads", size], [args.q.dtype])
-    args.v.require(args.k.shape, [args.q.dtype])
+    args.v.require([*args.k.shape[:-1], "value size"], [args.q.dtype])
+    if not 1 <= args.v.shape[-1] <= plan.MAX_HEAD_SIZE:
+        raise ValueError(f"v: head size must be 1 to {plan.MAX_HEAD_SIZE}, got {args.v.shape[-1]}")
     if not args.k.shape[-2] or not heads or heads % args.k.shape[-2]:
         raise ValueError(f"k: its {args.k.shape[-2]} heads must divide q's {heads}, and neither may be 0")
 
@@ -104,10 +118,8 @@ def _check_images(args: plan.Args, image_ids: TensorMeta) -> None:
         raise ValueError(f"{'v_prefix' if args.k_prefix else 'k_prefix'}: k_prefix and v_prefix must be given together")
     if args.k_prefix and args.v_prefix:
         args.k_prefix.require([args.k.shape[0], "prefix", *args.k.shape[2:]], [args.q.dtype])
-        args.v_prefix.require(args.k_prefix.shape, [args.q.dtype])
+        args.v_prefix.require([*args.k_prefix.shape[:-1], args.v.shape[-1]], [args.q.dtype])
     image_ids.require([_key_count(args)], INDEX_DTYPES)
-    if args.key_valid:
-        args.key_valid.require([args.q.shape[0], _key_count(args)], [torch.bool])
 
 
 def _check_packing(args: plan.Args, cu_seqlens: TensorMeta) -> None:
@@ -120,6 +132,21 @@ def _check_packing(args: plan.Args, cu_seqlens: TensorMeta) -> None:
         raise ValueError(f"cu_seqlens_k: is needed, since k has {args.k.shape[0]} tokens and q {args.q.shape[0]}")
 
 
+def _check_options(args: plan.Args) -> None:
+    if args.key_valid:
+        args.key_valid.require([*args.k.shape[:-3], _key_count(args)], [torch.bool])
+    if args.sink:
+        args.sink.require([args.q.shape[-2]], FLOAT_DTYPES)
+    if args.scale is not None:
+        require_number("scale", args.scale)
+    if args.softcap is not None and not 1e-30 <= require_number("softcap", args.softcap) <= 1e30:
+        raise ValueError(f"softcap: must be None or positive, from 1e-30 to 1e30, got {args.softcap}")
+    if args.window is not None and (type(args.window) is not int or args.window < 1):
+        raise ValueError(f"window: must be None or a whole number of at least 1, got {args.window!r}")
+    if args.window is not None and not args.causal:
+        raise ValueError("window: needs causal=True")
+
+
 def _check(args: plan.Args) -> None:
     if args.cu_seqlens_k and not args.cu_seqlens:
         raise ValueError("cu_seqlens_k: needs cu_seqlens too")
@@ -128,8 +155,7 @@ def _check(args: plan.Args) -> None:
         _check_images(args, args.image_ids)
     if args.cu_seqlens:
         _check_packing(args, args.cu_seqlens)
-    if args.scale is not None:
-        require_number("scale", args.scale)
+    _check_options(args)
     queries, sequences = args.q.shape[-3], args.cu_seqlens.shape[0] if args.cu_seqlens else args.q.shape[0]
     tiles = args.q.shape[-2] * (queries // 64 + sequences if args.cu_seqlens else (queries // 64 + 1) * sequences)
     limited = ("q", "tokens", queries), ("k", "tokens", _key_count(args)), ("q", "64-row tiles", tiles)
@@ -143,8 +169,8 @@ def _key_count(args: plan.Args) -> int:
 
 
 def _output_specs(args: plan.Args) -> list[OutputSpec]:
-    lse = (*args.q.shape[:-3], args.q.shape[-2], args.q.shape[-3])
-    return [(args.q.shape, args.q.dtype), (lse, torch.float32) if args.return_lse else None]
+    lse = args.q.shape[:-1] if args.lse_by_token else (*args.q.shape[:-3], args.q.shape[-2], args.q.shape[-3])
+    return [((*args.q.shape[:-1], args.v.shape[-1]), args.q.dtype), (lse, torch.float32) if args.return_lse else None]
 
 
 def _suits_tma(meta: TensorMeta) -> bool:
@@ -163,6 +189,10 @@ def _problem(args: plan.Args) -> plan.Problem:
         mask="images" if args.image_ids else "causal" if args.causal else "none",
         packed=args.cu_seqlens is not None,
         regular=all(map(_suits_tma, tensors)) and (args.scale is None or args.scale >= 1e-30),
+        value_size=args.v.shape[-1],
+        group=args.q.shape[-2] // args.k.shape[-2],
+        window=min(args.window or 0, MAX_TOKENS),
+        plain=not (args.sink or args.softcap or args.key_valid),
     )
 
 
@@ -171,22 +201,25 @@ def _matmul_flops(args: plan.Args) -> int:
     sequences = max(args.q.shape[0] if args.cu_seqlens is None else args.cu_seqlens.shape[0] - 1, 1)
     queries, keys = (math.prod(tensor.shape[:-2]) // sequences for tensor in (args.q, args.k))
     keys += 0 if args.k_prefix is None else args.k_prefix.shape[1]
-    pairs = spec.causal_pairs(queries, keys) if args.causal or args.image_ids is not None else queries * keys
-    return spec.matmul_flops(sequences * pairs, *args.q.shape[-2:])
+    masked = args.causal or args.image_ids is not None
+    pairs = spec.causal_pairs(queries, keys, args.window) if masked else queries * keys
+    return spec.matmul_flops(sequences * pairs, args.q.shape[-2], args.q.shape[-1], args.v.shape[-1])
 
 
 def _reference(args: plan.Args[Tensor]) -> None:
     q, k, v, scale = args.q, args.k, args.v, args.scale
+    options = (args.key_valid, args.window, args.sink, args.softcap)
     if args.image_ids is not None:
         output = reference.block_causal(q, k, v, args.image_ids, args.k_prefix, args.v_prefix, args.key_valid, scale)
     elif args.cu_seqlens is None:
-        output, lse = reference.batched(q, k, v, scale, args.causal)
+        output, lse = reference.batched(q, k, v, scale, args.causal, *options)
     else:
         cu_seqlens_k = args.cu_seqlens if args.cu_seqlens_k is None else args.cu_seqlens_k
-        output, lse = reference.packed(q, k, v, args.cu_seqlens, cu_seqlens_k, scale, args.causal)
+        output, lse = reference.packed(q, k, v, args.cu_seqlens, cu_seqlens_k, scale, args.causal, *options)
     args.output.copy_(output)
     if args.lse is not None:  # never with image_ids
-        args.lse.copy_(lse)
+        lse = lse / math.log(2) if args.lse_base2 else lse
+        args.lse.copy_(lse.transpose(-1, -2) if args.lse_by_token else lse)
 
 
 def _selftest(device: torch.device) -> Callable[[], Any]:

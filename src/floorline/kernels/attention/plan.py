@@ -12,6 +12,7 @@ from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.arguments import Arguments, T
 
 MAX_HEAD_SIZE = 256
+MAX_TOKENS = 2**28  # of one sequence or one packed batch, and of tiles in a call; positions are 32-bit
 MAX_SPLITS = 32
 MERGE_BLOCKS = 3  # storing partial results and merging them takes as long as streaming this many KV blocks
 
@@ -26,11 +27,16 @@ class Args(Arguments[T]):
     key_valid: T | None
     cu_seqlens: T | None
     cu_seqlens_k: T | None
+    sink: T | None
     output: T
     lse: T | None
     scale: float | None
     causal: bool
     return_lse: bool
+    window: int | None
+    softcap: float | None
+    lse_base2: bool
+    lse_by_token: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,14 @@ class Problem:
     mask: str  # "none", "causal" or "images" (block-causal)
     packed: bool
     regular: bool  # TMA can address every tensor, and the scale is positive
+    value_size: int = 0  # 0 means `head_size`
+    group: int = 1  # query heads for each KV head
+    window: int = 0  # 0 means none
+    plain: bool = True  # no sink, soft cap or padding
+
+    @property
+    def v_size(self) -> int:
+        return self.value_size or self.head_size
 
 
 @dataclass(frozen=True)
@@ -103,14 +117,17 @@ def tiling(problem: Problem, plan: Plan) -> Tiling:
     return Tiling(per_head, tiles, tiles, 1)
 
 
-def padded_head_dim(problem: Problem) -> int:
-    return max(16, next_power_of_2(problem.head_size))
+def padded(size: int) -> int:
+    """Return the width of a Triton tile that holds a head."""
+    return max(16, next_power_of_2(size))
 
 
 def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
         return Plan("portable", 256, 512, 1, 1)
-    small = problem.head_size <= 128 and problem.regular  # unaligned vectors hold an address for each element
+    small = (
+        max(problem.head_size, problem.v_size) <= 128 and problem.regular
+    )  # unaligned vectors hold an address for each element
     stages = 3 if device.shared_bytes > 2**17 else 2
     return Plan("portable", 64, 64 if small else 16, stages, 2 * device.multiprocessors)
 
@@ -135,6 +152,8 @@ def _hopper_plans(problem: Problem, device: Device) -> list[Plan]:
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
     suits = device.sm == (9, 0) and problem.regular and problem.head_size in (64, 128) and problem.keys
+    suits = suits and problem.v_size == problem.head_size and not problem.window
+    suits = suits and (problem.plain or problem.mask == "images")
     return [*(_hopper_plans(problem, device) if suits else ()), portable(problem, device)]
 
 
@@ -157,7 +176,7 @@ def table_words(problem: Problem, plan: Plan) -> int:
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
     """Count the table, and then an fp32 output and the lse's two terms for each row of each split."""
     work = tiling(problem, plan)
-    partial_words = work.num_partials * plan.rows * (padded_head_dim(problem) + 2)
+    partial_words = work.num_partials * plan.rows * (padded(problem.v_size) + 2)
     return 4 * (table_words(problem, plan) + partial_words) if work.tiles else 0
 
 

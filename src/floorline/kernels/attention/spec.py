@@ -5,7 +5,16 @@ from dataclasses import replace
 
 from floorline.kernels.attention.plan import Problem
 from floorline.kernels.lengths import LENGTH_AXES, split
-from floorline.kernels.spec_types import HALF_DTYPES, INDEX_DTYPES, Argument, Axes, Builtin, Signature, Tolerance
+from floorline.kernels.spec_types import (
+    FLOAT_DTYPES,
+    HALF_DTYPES,
+    INDEX_DTYPES,
+    Argument,
+    Axes,
+    Builtin,
+    Signature,
+    Tolerance,
+)
 
 Segments = tuple[tuple[str, int], ...]  # runs of text and single images, with their tokens
 
@@ -28,14 +37,15 @@ def segments(tokens: int) -> Segments:
     return next((request for request in REQUESTS if _tokens(request) == tokens), other)
 
 
-def matmul_flops(pairs: int, heads: int, head_dim: int) -> int:
+def matmul_flops(pairs: int, heads: int, head_dim: int, value_dim: int | None = None) -> int:
     """Count QK^T and PV, given the number of (query, key) pairs that the mask leaves."""
-    return 4 * pairs * heads * head_dim
+    return 2 * pairs * heads * (head_dim + (value_dim or head_dim))
 
 
-def causal_pairs(queries: int, keys: int) -> int:
+def causal_pairs(queries: int, keys: int, window: int | None = None) -> int:
     rows = min(queries, keys)
-    return rows * keys - rows * (rows - 1) // 2
+    too_old = causal_pairs(queries, keys - window) if window and window < keys else 0
+    return rows * keys - rows * (rows - 1) // 2 - too_old
 
 
 def _visible_pairs(queries: int, tokens: int) -> int:
@@ -124,6 +134,25 @@ CAUSAL = replace(
 )
 
 
+def _windowed_flops(n: Axes) -> int:
+    """Count the window's pairs. A definition with no `window` axis gets the least that any window has."""
+    pairs = causal_pairs(n["q_len"], n["q_len"], n.get("window", 1))
+    return matmul_flops(n["batch_size"] * pairs, n["num_heads"], n["head_dim"])
+
+
+_WINDOW = Argument("window", None, ("int32",), "Keys that a query sees, its own included.")
+_SINK = Argument("sink", ("num_heads",), FLOAT_DTYPES[::-1], "A score with no value, for each head.")
+WINDOWED = replace(
+    CAUSAL,
+    name="windowed_attention",
+    label="attention, windowed",
+    optional_axes={"window": "The value of the input `window`, by which the work is counted."},
+    inputs=(*CAUSAL.inputs, _WINDOW),
+    flops=_windowed_flops,
+)
+WITH_SINKS = replace(WINDOWED, name="windowed_attention_with_sinks", inputs=(*WINDOWED.inputs, _SINK))
+
+
 def ragged_lengths(n: Axes) -> tuple[list[int], list[int]]:
     """Draw the packed sequences' queries and keys. Where the totals are equal, so are the two lists."""
     sequences = max(n["len_indptr"] - 1, 0)
@@ -132,14 +161,15 @@ def ragged_lengths(n: Axes) -> tuple[list[int], list[int]]:
 
 def _ragged_flops(n: Axes) -> int:
     """Count the drawn lengths' work. Without LENGTH_AXES they are even, the least for prompts with no prefix."""
-    return matmul_flops(sum(map(causal_pairs, *ragged_lengths(n))), n["num_qo_heads"], n["head_dim"])
+    pairs = sum(map(causal_pairs, *ragged_lengths(n)))
+    return matmul_flops(pairs, n["num_qo_heads"], n["head_dim"], n.get("vo_dim"))
 
 
 def _ragged_problems(n: Axes) -> list[Problem]:
     if "total_q" not in n:  # the axes of a batched call pose no packed problem
         return []
     sizes = (n["total_q"], n["total_kv"], n["len_indptr"] - 1, n["num_qo_heads"], n["head_dim"])
-    return [Problem(*sizes, "causal", True, regular) for regular in (True, False)]
+    return [Problem(*sizes, "causal", True, regular, n.get("vo_dim", 0)) for regular in (True, False)]
 
 
 _PACKED_Q, _PACKED_KV = ("total_q", "num_qo_heads", "head_dim"), ("total_kv", "num_kv_heads", "head_dim")
@@ -176,6 +206,23 @@ RAGGED = Signature(
     tolerances={**DENSE.tolerances, "lse": Tolerance(element=1e-3, row=1e-3)},
 )
 
+
+def _narrow_values(arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
+    return tuple(
+        replace(each, axes=(*each.axes[:-1], "vo_dim")) if each.axes and each.name in ("v", "out") else each
+        for each in arguments
+    )
+
+
+NARROW_VALUES = replace(
+    RAGGED,
+    name="mla_ragged_prefill",
+    op_type="mla_ragged",
+    axes={**RAGGED.axes, "vo_dim": "Channels of a value head."},
+    inputs=_narrow_values(RAGGED.inputs),
+    outputs=_narrow_values(RAGGED.outputs),
+)
+
 # Video and audio tokens of nine LTX-2.5 clips. A prompt always has 1024.
 _CLIPS = (
     *((2688, 51), (6144, 126), (11904, 251), (6630, 101), (8160, 126), (12750, 201)),
@@ -185,7 +232,7 @@ _VIDEO = {pair for video, _ in _CLIPS for pair in ((video, video), (video, 1024)
 _AUDIO = {pair for video, audio in _CLIPS for pair in ((video, audio), (audio, video), (audio, audio), (audio, 1024))}
 _HEADS = {"num_heads": 32, "head_dim": 128}
 
-SIGNATURES = (DENSE, FIRST_STEP, CACHED, CAUSAL, RAGGED)
+SIGNATURES = (DENSE, FIRST_STEP, CACHED, CAUSAL, WINDOWED, WITH_SINKS, RAGGED, NARROW_VALUES)
 BUILTINS = (
     *(
         Builtin(

@@ -89,11 +89,15 @@ def kv_limit(row, q_end, kv_len, sched, MASK: tl.constexpr):
 
 
 @triton.jit
-def block_range(limit, prefix_len, split, num_splits, BLOCK_N: tl.constexpr):
-    """Return a split's range of the KV blocks below `limit`. An empty split gets one block, which is all masked."""
-    blocks = (prefix_len + BLOCK_N - 1) // BLOCK_N + (limit - prefix_len + BLOCK_N - 1) // BLOCK_N
-    per_split = (blocks + num_splits - 1) // num_splits
-    return split * per_split, tl.maximum(tl.minimum((split + 1) * per_split, blocks), split * per_split + 1)
+def block_range(first_key, limit, prefix_len, split, num_splits, BLOCK_N: tl.constexpr):
+    """Return a split's range of the KV blocks from `first_key` up to `limit`. `first_key` is 0 if there is a prefix.
+
+    An empty split gets one block, which is all masked.
+    """
+    end = (prefix_len + BLOCK_N - 1) // BLOCK_N + (limit - prefix_len + BLOCK_N - 1) // BLOCK_N
+    per_split = (end - first_key // BLOCK_N + num_splits - 1) // num_splits
+    first = first_key // BLOCK_N + split * per_split
+    return first, tl.maximum(tl.minimum(first + per_split, end), first + 1)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import math
 
 from floorline.kernels.attention.arguments import VARYING
 from floorline.kernels.parts.pipeline import as_matrix, new_barriers
-from floorline.kernels.parts.softmax import LOG2_E, rounded_product, scale_and_shift
+from floorline.kernels.parts.softmax import rounded_product, scale_and_shift
 from floorline.kernels.parts.wgmma_softmax import as_operand_a, column_indices, mma_layout
 from floorline.kernels.runtime import gluon
 from floorline.kernels.runtime.gluon import barrier, gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
@@ -25,7 +25,7 @@ def load_tile(source, corner, full, buffer, pred=True):
 
 @jit(do_not_specialize=VARYING)
 def attention_resident_kernel(
-    Q, K, V, OUT, lse, lse_b, lse_h, heads, group, q_len, kv_len, scale, STAGES: gl.constexpr
+    Q, K, V, OUT, lse, lse_b, lse_h, lse_t, lse_unit, heads, group, q_len, kv_len, scale, STAGES: gl.constexpr
 ):
     BLOCK_M: gl.constexpr = Q.block_shape[2]
     BLOCK_N: gl.constexpr = K.block_shape[2]
@@ -66,7 +66,8 @@ def attention_resident_kernel(
         if lse is not None:
             rows = row + gl.arange(0, BLOCK_M, gl.SliceLayout(1, mma_layout(BLOCK_N)))
             lse_base = lse + batch.to(gl.int64) * lse_b + head.to(gl.int64) * lse_h
-            gl.store(lse_base + rows, (rounded_product(raw_max, scale) + gl.log2(row_sum)) / LOG2_E, rows < q_len)
+            row_lse = (rounded_product(raw_max, scale) + gl.log2(row_sum)) * lse_unit
+            gl.store(lse_base + rows.to(gl.int64) * lse_t, row_lse, rows < q_len)
         inv_sum = gl.convert_layout(1 / row_sum, gl.SliceLayout(1, mma_layout(HEAD_DIM)), True)
         gluon.tma_store_wait(0)  # the last tile has left o_smem
         barrier()

@@ -29,7 +29,7 @@ def attention_split_kernel(Q, K, V, workspace, heads, group, q_len, kv_len, scal
     tile, split, num_splits = gl.program_id(0), gl.program_id(1), gl.num_programs(1)
     m_block, batch, head = decode_tile(tile, gl.cdiv(q_len, BLOCK_M), heads)
     row = m_block * BLOCK_M
-    n_first, n_end = block_range(kv_len, 0, split, num_splits, BLOCK_N)
+    n_first, n_end = block_range(0, kv_len, 0, split, num_splits, BLOCK_N)
     load_tile(Q, [batch, head, row, 0], full.index(2 * STAGES), q_smem)
     for i in gl.static_range(STAGES):
         kv_head = head // group

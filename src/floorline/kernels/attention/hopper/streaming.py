@@ -23,7 +23,6 @@ from floorline.kernels.attention.arguments import VARYING
 from floorline.kernels.attention.tile_scheduler import NO_MASK, Schedule, kv_limit, locate_block
 from floorline.kernels.parts import pipeline, wgmma_softmax
 from floorline.kernels.parts.pipeline import as_matrix, consumer_release, consumer_wait, producer_load
-from floorline.kernels.parts.softmax import LOG2_E
 from floorline.kernels.parts.split_kv import store_partial
 from floorline.kernels.parts.wgmma_softmax import as_operand_a, mma_layout, rescale_acc, softmax_step
 from floorline.kernels.runtime import gluon
@@ -51,6 +50,8 @@ class Outputs(NamedTuple):
     lse: Any
     lse_b: Any
     lse_h: Any
+    lse_t: Any
+    lse_unit: Any
     partials: Any
 
 
@@ -89,7 +90,7 @@ def _producer(Q, K, V, K_prefix, V_prefix, smem, q_lower, sched, group, MASK: gl
         row, q_end, k_start, kv_len = tile_scheduler.locate_tile(m_block, sched, BLOCK_M)
         if row < q_end:
             max_limit = kv_limit(row + BLOCK_M - 1, q_end, kv_len, sched, MASK)
-            n_first, n_end = tile_scheduler.block_range(max_limit, sched.prefix_len, split, num_splits, BLOCK_N)
+            n_first, n_end = tile_scheduler.block_range(0, max_limit, sched.prefix_len, split, num_splits, BLOCK_N)
             stage = _publish_work(smem, q_count, (item, batch, head, row, q_end, kv_len, n_first, n_end))
             q_full, both_active = smem.q_pipe.full.index(stage), row + WG_ROWS < q_end
             mbarrier.expect(q_full, 2 * Q.block_type.nbytes, pred=both_active)
@@ -238,8 +239,9 @@ def _epilogue(acc, lse, buffer, smem, q_count, out, sched, WG: gl.constexpr):
         else:
             gluon.tma_store(out.descriptor, [batch, head, row, 0], buffer)
         if out.lse is not None:
-            lse_base = out.lse + batch.to(gl.int64) * out.lse_b + head.to(gl.int64) * out.lse_h + row
-            gl.store(lse_base + offsets, (lse.row_max + lse.log_sum) / LOG2_E, offsets < q_end - row)
+            lse_base = out.lse + batch.to(gl.int64) * out.lse_b + head.to(gl.int64) * out.lse_h
+            row_lse = (lse.row_max + lse.log_sum) * out.lse_unit
+            gl.store(lse_base + (row + offsets).to(gl.int64) * out.lse_t, row_lse, offsets < q_end - row)
     else:
         dim, valid = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout)), offsets < q_end - row
         index, count = item - sched.whole_tiles, sched.num_items - sched.whole_tiles
@@ -291,7 +293,8 @@ def _consumer(smem, out, sched, key_valid, valid_b, scale, q_buffers, MASK: gl.c
 @jit(do_not_specialize=VARYING)
 def attention_streaming_kernel(
     Q, K, V, K_prefix, V_prefix, OUT,
-    output, o_b, o_h, o_t, lse, lse_b, lse_h, workspace, table_words, cu_seqlens, cu_seqlens_k, key_valid, valid_b,
+    output, o_b, o_h, o_t, lse, lse_b, lse_h, lse_t, lse_unit, workspace, table_words,
+    cu_seqlens, cu_seqlens_k, key_valid, valid_b,
     tiles_per_head, whole_tiles, num_splits, num_items, heads, group, q_len, kv_len, prefix_len, num_seqs, scale,
     MASK: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
@@ -309,7 +312,7 @@ def attention_streaming_kernel(
         num_seqs, workspace.to(gl.pointer_type(gl.int32)), cu_seqlens, cu_seqlens_k,
     )  # fmt: skip
     partials = workspace.to(gl.pointer_type(gl.float32)) + table_words // 4 * 4  # shows the 16-byte alignment
-    out = Outputs(OUT, output, o_h, o_t, lse, lse_b, lse_h, partials)
+    out = Outputs(OUT, output, o_h, o_t, lse, lse_b, lse_h, lse_t, lse_unit, partials)
     gl.warp_specialize(
         [
             (_consumer, (smem, out, sched, key_valid, valid_b, scale, q_pipe.buffers, MASK, gl.constexpr(0))),
