@@ -22,7 +22,7 @@ from floorline.kernels.gqa_decode import cases as gqa_cases
 from floorline.kernels.gqa_decode.spec import BY_LAST_PAGE
 from floorline.kernels.lengths import split
 from floorline.kernels.runtime.planned_call import record_calls
-from floorline.kernels.sparse_mla import cases as mla_cases
+from floorline.kernels.sparse_mla import peers as mla_peers
 from floorline.kernels.spec_types import Pending
 from floorline.measure.compare import compare
 from floorline.results import shipped, store
@@ -141,7 +141,7 @@ def test_padding_a_peers_heads_changes_no_result():
         assert given["q"].shape[1] == 64
         return Prepared(lambda: reference(**given), finish=tuple)
 
-    prepared = mla_cases._with_64_heads(peer, inputs)
+    prepared = mla_peers.with_64_heads(peer, inputs)
     prepared.reset()
     torch.testing.assert_close(prepared.finish(prepared.call()), reference(**inputs))
 

@@ -1,5 +1,6 @@
 """The small number formats, the packers and the cache writer."""
 
+import itertools
 import math
 
 import pytest
@@ -9,17 +10,18 @@ from support.kernels import DEVICE, fenced, generator, kernel
 
 from floorline import ops
 from floorline.kernels.formats import numbers
-from floorline.kernels.formats.mla import codes_and_scales
+from floorline.kernels.formats.mla import TOKEN_BYTES, codes_and_scales
 
 BYTES = torch.arange(256, dtype=torch.uint8)
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 each_format = pytest.mark.parametrize("format", ["fp8", "fp4"])
 each_layout = pytest.mark.parametrize("layout", ["interleaved", "split"])
+EACH_PAIR = [*itertools.product(["fp8", "fp4"], ["interleaved", "split"]), ("v4", "split")]
 
 
 def stored(kv, format, layout="interleaved"):
     """Return one page that the kernel wrote."""
-    cache = torch.zeros(1, len(kv), 528 if format == "fp8" else 288, dtype=torch.uint8, device=DEVICE)
+    cache = torch.zeros(1, len(kv), TOKEN_BYTES[format], dtype=torch.uint8, device=DEVICE)
     with kernel():
         ops.store_mla_kv(kv, cache, torch.arange(len(kv), device=DEVICE), layout=layout)
     return cache[0]
@@ -68,7 +70,18 @@ def test_unpacking_is_within_half_a_step(format, layout):
     assert torch.equal(packed[1].flatten()[start : start + 16], ops.pack_mla_kv(kv[1], format)[0, codes : codes + 16])
 
 
-@each_format
+def test_v4s_bytes():
+    """Two tokens of 448 codes and 64 bf16 values, and then eight scale bytes for each."""
+    kv = torch.zeros(2, 512, device=DEVICE)
+    kv[0, 0], kv[0, 65], kv[1, 447], kv[1, 448] = 448, -450, 1, 1.5
+    wanted = torch.zeros(2 * 584, dtype=torch.uint8, device=DEVICE)
+    wanted[[0, 65, 576 + 447, 576 + 448, 576 + 449]] = wanted.new_tensor([0x7E, 0xF6, 0x78, 0xC0, 0x3F])
+    wanted[2 * 576 :] = wanted.new_tensor([127, 128, *[105] * 5, 0, *[105] * 6, 119, 0])  # 2^-22 is up2(1e-4 / 448)
+    assert torch.equal(ops.pack_mla_kv(kv, "v4", layout="split").flatten(), wanted)
+    assert torch.equal(ops.unpack_mla_kv(wanted.view(2, 584), layout="split"), kv.clamp(min=-448).bfloat16())
+
+
+@pytest.mark.parametrize("format", TOKEN_BYTES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_kernel_has_the_packers_bits(format, dtype):
     """On every bf16 there is, in order and shuffled, and on values that are full of ties."""
@@ -79,11 +92,10 @@ def test_the_kernel_has_the_packers_bits(format, dtype):
         torch.randn(64, 512, generator=generator(), device=DEVICE) * torch.logspace(-4, 4, 64, device=DEVICE)[:, None]
     )
     kv = torch.cat([each.view(-1, 512).to(dtype) for each in (every, shuffled, ties, spread)])
-    assert torch.equal(stored(kv, format), ops.pack_mla_kv(kv, format))
+    assert torch.equal(stored(kv, format, "split"), ops.pack_mla_kv(kv, format, layout="split"))
 
 
-@each_format
-@each_layout
+@pytest.mark.parametrize(("format", "layout"), EACH_PAIR)
 @pytest.mark.parametrize("pinned", [kernel, lambda: ops.use("reference")], ids=["kernel", "reference"])
 def test_only_the_given_slots_change(format, layout, pinned):
     old, new = (
@@ -126,6 +138,8 @@ def test_storing_compiles_whole(backend):
         (lambda kv, cache, slots: ops.pack_mla_kv([1.0], "fp8"), "kv: must be a torch.Tensor"),
         (lambda kv, cache, slots: ops.unpack_mla_kv(cache.int()), "cache: dtype must be uint8, got int32"),
         (lambda kv, cache, slots: ops.unpack_mla_kv(cache, layout="rows"), "layout: must be"),
+        (lambda kv, cache, slots: ops.pack_mla_kv(kv, "v4"), "layout: .* always split"),
+        (lambda kv, cache, slots: ops.store_mla_kv(kv, cache.new_zeros(1, 2, 584), slots), "layout: .* always split"),
         (lambda kv, cache, slots: ops.store_mla_kv(kv, None, slots), "cache: must be a dense torch.Tensor"),
         (lambda kv, cache, slots: ops.store_mla_kv(kv, cache.view(2, 6, 264), slots), "cache: shape must be"),
         (lambda kv, cache, slots: ops.store_mla_kv(kv, cache[:1].expand(2, -1, -1), slots), "cache: elements overlap"),

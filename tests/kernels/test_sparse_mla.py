@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from support.examples.sparse_mla import DECODE, PREFILL, decode, draws, prefill
+from support.examples.sparse_mla import DECODE, PREFILL, decode, decode_v4, draws, prefill
 from support.golden import golden_case
 from support.kernels import BUILTINS, DEVICE, faults, inputs_of, kernel
 
@@ -22,7 +22,7 @@ IMPLEMENTATIONS = ["triton", *(["hopper"] if device_info(DEVICE).sm == (9, 0) el
 each_kernel = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 # NumPy remarks on the infinities and NaN that the interpreter is given on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-each_op = pytest.mark.parametrize("build", [prefill, decode])
+each_op = pytest.mark.parametrize("build", [prefill, decode, decode_v4])
 
 
 def op_of(arguments):
@@ -78,6 +78,24 @@ def test_golden_decode(case, implementation, splits):
     torch.testing.assert_close(got[1], lse, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("implementation", ["reference", *IMPLEMENTATIONS])
+@pytest.mark.parametrize("case", range(3))
+def test_golden_decode_from_v4s_cache(case, implementation):
+    """The golden prefills, with their tokens in V4's cache. FP8 moves a result by a few percent."""
+    t, scalars = golden_case("sparse_mla", f"c{case}")
+    kv = torch.cat([t["kv"], t["kv"][: len(t["kv"]) % 2]]).unflatten(0, (-1, 2))
+    cache = ops.pack_mla_kv(kv, "v4", layout="split")
+    indices = t["indices"].where(t["indices"] < len(t["kv"]), -1)
+    shared = {"q": t["q"], "sink": t.get("sink"), "sm_scale": scalars["sm_scale"], "return_lse": True}
+    lists = {"indices8": indices[:, :0], "indices4": indices, "length4": t.get("length")}
+    got = run(shared | lists | {"cache8": cache, "cache4": cache, "layout": "split"}, implementation)
+    values = ops.unpack_mla_kv(cache, layout="split").flatten(0, 1)
+    assert not faults(
+        DECODE, got, run(shared | {"kv": values, "indices": indices, "length": t.get("length")}, "reference")
+    )
+    assert (got[0] - t["out"]).float().norm() < 0.15 * t["out"].float().norm()
+
+
 def test_the_reference_is_attention_with_one_more_key_for_the_sink():
     arguments = prefill(3, 0, DEVICE)
     out, lse, max_logits = run(arguments, "reference")
@@ -97,6 +115,7 @@ def test_random_sizes_and_options(seed, implementation):
     for arguments in (
         prefill(rows, seed, DEVICE, heads, widths[0]),
         decode(rows, seed, DEVICE, heads, widths, ("interleaved", "split")[seed % 2]),
+        decode_v4(rows, seed, DEVICE, heads, widths),
     ):
         arguments["q"] *= rng.choice([1, 4])
         arguments["sm_scale"] = rng.choice([None, 0.03, -0.05])
@@ -107,14 +126,14 @@ def test_random_sizes_and_options(seed, implementation):
 
 
 @each_kernel
-@pytest.mark.parametrize(("build", "splits"), [(prefill, 1), (decode, 1), (decode, 3)])
+@pytest.mark.parametrize(("build", "splits"), [(prefill, 1), (decode, 1), (decode, 3), (decode_v4, 2)])
 def test_empty_rows_and_infinite_sinks(build, splits, implementation):
     arguments = build(5, 0, DEVICE)
     for indices in lists_of(arguments):
         indices[0], indices[1], indices[2, ::2], indices[2, 1::2] = -1, 24, 2**31 - 1, -(2**31)
-    for name in ("length", "length8", "length4") if build is decode else ("length",):
+    for name in ("length", "length8", "length4") if build is not prefill else ("length",):
         arguments[name] = torch.tensor([99, 99, 99, -5, 2**31 - 1], dtype=torch.int32, device=DEVICE)
-    if build is decode:
+    if build is not prefill:
         del arguments["length"]
     arguments["sink"][:4] = torch.tensor([math.inf, -math.inf, 1e30, -1e30])
     out, lse, *max_logits = checked(arguments, implementation, splits=splits)
@@ -137,7 +156,8 @@ def test_unlisted_tokens_are_never_read(build, implementation):
     arguments["length" if build is prefill else "length4"][:] = 30
     clean = checked(arguments, implementation)
     for name in {"kv", "cache8", "cache4"} & set(arguments):
-        arguments[name].flatten(0, -2)[[0, 5]] = math.nan if name == "kv" else 255
+        for part in [arguments[name][None]] if name == "kv" else codes_and_scales(arguments[name], arguments["layout"]):
+            part[0, [0, 5]] = math.nan if name == "kv" else 255
     assert all(map(torch.equal, run(arguments, implementation), clean))
 
 
@@ -164,12 +184,32 @@ def test_every_code_and_scale_unpacks_exactly(bits, splits, implementation):
 
 
 @each_kernel
-@pytest.mark.parametrize("bits", [8, 4])
-def test_a_listed_nan_spoils_only_its_row(bits, implementation):
-    arguments = decode(2, 0, DEVICE)
-    kv = ops.unpack_mla_kv(arguments[f"cache{bits}"])
-    kv[0, 1, 300] = math.nan
-    arguments[f"cache{bits}"], indices = ops.pack_mla_kv(kv, f"fp{bits}"), arguments[f"indices{bits}"]
+@pytest.mark.parametrize("page_size", [8, 1])  # pages of one token are not aligned
+def test_every_v4_code_unpacks_exactly(page_size, implementation):
+    arguments = decode_v4(8, 0, DEVICE, widths=(1, 1)) | {"sink": None, "length4": None}
+    cache = torch.zeros(8 // page_size, page_size, 584, dtype=torch.uint8, device=DEVICE)
+    codes, scales = codes_and_scales(cache, "split")
+    count = lambda t: torch.arange(t.numel(), device=DEVICE).view(t.shape)  # noqa: E731
+    codes.copy_((count(codes) + count(codes) // 256) % 256)
+    codes[codes & 0x7F == 0x7F] = 0
+    codes[..., 449::2] = codes[..., 449::2] & 0x9F | 0x20  # bf16 values that are neither huge nor subnormal
+    scales.copy_(27 + 3 * count(scales))
+    scales[..., 7] = 255  # padding
+    arguments["q"].zero_()
+    arguments["cache4"], arguments["indices4"][:, 0], arguments["indices8"][:] = cache, torch.arange(8), -1
+    out = run(arguments, implementation if page_size > 1 else "triton", splits=1)[0]
+    assert torch.equal(out[:, 3], ops.unpack_mla_kv(cache, layout="split").flatten(0, 1))
+
+
+@each_kernel
+@pytest.mark.parametrize(
+    ("bits", "format", "channel"), [(8, "fp8", 300), (4, "fp4", 300), (8, "v4", 9), (4, "v4", 500)]
+)
+def test_a_listed_nan_spoils_only_its_row(bits, format, channel, implementation):
+    arguments = (decode_v4 if format == "v4" else decode)(2, 0, DEVICE)
+    kv, indices = ops.unpack_mla_kv(arguments[f"cache{bits}"], layout=arguments["layout"]), arguments[f"indices{bits}"]
+    kv[0, 1, channel] = math.nan
+    arguments[f"cache{bits}"] = ops.pack_mla_kv(kv, format, layout=arguments["layout"])
     indices[indices == 1] = 2
     indices[0, 0] = 1
     out = run(arguments, implementation, splits=2)[0]
@@ -201,6 +241,8 @@ def test_the_result_holds_what_was_asked_for():
     [
         (lambda a: {"layout": "planar"}, "layout: must be 'interleaved' or 'split'"),
         (lambda a: {"cache8": a["cache4"]}, r"cache8: shape must be \[pages, P, 528\]"),
+        (lambda a: {"cache8": a["cache8"].new_zeros(1, 2, 584)}, "layout: .* 584 bytes a token is always split"),
+        (lambda a: {"cache8": a["cache8"].new_zeros(1, 2, 584), "layout": "split"}, r"cache4: .* \[pages, P, 584\]"),
         (lambda a: {"cache4": a["cache4"][:, ::2]}, "cache4: last 2 dimensions must be contiguous"),
         (lambda a: {"cache4": a["cache4"][:1].expand(2**28, -1, -1)}, "cache4: int32 indices reach"),
         (lambda a: {"indices8": a["indices8"].long()}, "indices8: dtype must be int32"),
@@ -270,6 +312,7 @@ def test_many_rows_of_every_length(heads, implementation):
     for arguments, splits in (
         (prefill(700, 0, DEVICE, heads, 400), 1),
         *((decode(700, 0, DEVICE, heads, (130, 400)), splits) for splits in (1, 3)),
+        (decode_v4(700, 0, DEVICE, heads, (130, 400)), 1),
     ):
         for name in ("length",) if "kv" in arguments else ("length8", "length4"):
             arguments[name] = integers(0, 400, 700) * (normal(700) > -0.5)

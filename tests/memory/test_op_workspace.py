@@ -80,5 +80,5 @@ def test_bad_questions(op, axes, message):
 
 def test_a_family_whose_ops_have_different_axes_names_them():
     builtin = next(each for each in registry.builtins() if each.signature.name == "mixed_mla_decode")
-    with pytest.raises(ValueError, match="name mixed_mla_decode or sparse_mla_prefill"):
+    with pytest.raises(ValueError, match="name mixed_mla_decode or mixed_mla_decode_v4 or sparse_mla_prefill"):
         op_workspace("sparse_mla", **builtin.constants, **builtin.workloads[0])

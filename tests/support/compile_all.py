@@ -36,9 +36,9 @@ def main():
         new = torch.empty(2, 5, heads, size, dtype=torch.bfloat16)
         append = functools.partial(ops.Int8KVCache(2, 64, heads, size).append, new, new, counts)
         launches += record_calls(append, dry=True, device=device)[0].launches()
-    for width in (528, 288):
+    for width in (528, 288, 584):
         kv, cache = torch.empty(2, 512, dtype=torch.bfloat16), torch.empty(2, 4, width, dtype=torch.uint8)
-        store = functools.partial(ops.store_mla_kv, kv, cache, torch.empty(2, dtype=torch.int32))
+        store = functools.partial(ops.store_mla_kv, kv, cache, torch.empty(2, dtype=torch.int32), layout="split")
         launches += record_calls(store, dry=True, device=device)[0].launches()
     no_sequences = packed([5], 0, torch.device("cpu")) | {
         "state": None,

@@ -31,16 +31,19 @@ def prefill(rows, seed, device, heads=8, width=70):
     }
 
 
-def decode(rows, seed, device, heads=8, widths=(20, 70), layout="interleaved"):
+def decode(rows, seed, device, heads=8, widths=(20, 70), layout="interleaved", formats=("fp8", "fp4")):
     normal, integers = draws(seed, device)
     arguments = {"q": normal(rows, heads, 512).bfloat16(), "sink": normal(heads), "layout": layout, "return_lse": True}
-    for bits, width in zip((8, 4), widths, strict=True):
-        arguments[f"cache{bits}"] = ops.pack_mla_kv(normal(*PAGES, 512), f"fp{bits}", layout=layout)
+    for bits, width, format in zip((8, 4), widths, formats, strict=True):
+        arguments[f"cache{bits}"] = ops.pack_mla_kv(normal(*PAGES, 512), format, layout=layout)
         arguments[f"indices{bits}"] = integers(-2, 26, rows, width)
     return arguments | {"length4": integers(widths[1] // 2, widths[1] + 9, rows)}
 
 
+decode_v4 = functools.partial(decode, layout="split", formats=("v4", "v4"))
+
 EXAMPLES = (
     Example("sparse_mla_prefill", ops.sparse_mla_prefill, PREFILL, prefill, length=3),
     Example("mixed_mla_decode", ops.mixed_mla_decode, DECODE, decode, length=3),
+    Example("mixed_mla_decode_v4", ops.mixed_mla_decode, DECODE, decode_v4, length=3),
 )

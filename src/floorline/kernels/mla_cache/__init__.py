@@ -1,1 +1,1 @@
-"""Writing new tokens into the paged caches of DeepSeek-V4.1."""
+"""Writing new tokens into the paged caches of DeepSeek-V4 and V4.1."""

@@ -15,15 +15,15 @@ MAX_TOKENS = 2**31 - 1  # of a call; a grid ends there
 
 
 def store_mla_kv(kv: Tensor, cache: Tensor, slots: Tensor, *, layout: str = "interleaved") -> None:
-    """Quantise new tokens and write them into a DeepSeek-V4.1 cache, with the same bits as `pack_mla_kv`.
+    """Quantise new tokens and write them into a DeepSeek cache, with the same bits as `pack_mla_kv`.
 
     Args:
         kv: [T, 512], bf16, fp16 or fp32.
-        cache: uint8 [pages, P, 528] for FP8 or [pages, P, 288] for FP4. A page is contiguous, and pages may have any
-            stride. No byte outside the tokens' slots changes.
+        cache: uint8 [pages, P, 528] for FP8, [pages, P, 288] for FP4, or [pages, P, 584] for V4's format. A page is
+            contiguous, and pages may have any stride. No byte outside the tokens' slots changes.
         slots: [T] int32 or int64, each `page * P + slot`. A token whose slot is outside the cache, such as -1, is
             skipped. A slot that is given twice may get bytes of both tokens.
-        layout: of the pages, "interleaved" or "split".
+        layout: of the pages, "interleaved" or "split". V4's format needs "split".
     """
     if not isinstance(cache, Tensor):
         raise TypeError(f"cache: must be a dense torch.Tensor, got {type(cache).__name__}")
@@ -31,15 +31,15 @@ def store_mla_kv(kv: Tensor, cache: Tensor, slots: Tensor, *, layout: str = "int
 
 
 def _check(args: plan.Args) -> None:
-    require_layout(args.layout)
     args.kv.require(["T", CHANNELS], FLOAT_DTYPES)
     if args.kv.shape[0] > MAX_TOKENS:
         raise ValueError(f"kv: a call takes at most {MAX_TOKENS} tokens, got {args.kv.shape[0]}")
     args.slots.require(args.kv.shape[:1], INDEX_DTYPES)
     token_bytes = args.cache.shape[-1] if args.cache.shape else 0
-    args.cache.require(["pages", "P", "528 or 288"], [torch.uint8], packed=2)
+    args.cache.require(["pages", "P", "528, 288 or 584"], [torch.uint8], packed=2)
     if token_bytes not in CODE_BYTES:
-        raise ValueError(f"cache: shape must be [pages, P, 528 or 288], got {list(args.cache.shape)}")
+        raise ValueError(f"cache: shape must be [pages, P, 528, 288 or 584], got {list(args.cache.shape)}")
+    require_layout(args.layout, token_bytes)
 
 
 _OP = Op(

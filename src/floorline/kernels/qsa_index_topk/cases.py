@@ -1,4 +1,4 @@
-"""Inputs, the output check and peers. Both peers select from the scores of our own scoring kernel."""
+"""Inputs, and the output check."""
 
 import functools
 from collections.abc import Callable
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from floorline.kernels import hard_inputs
-from floorline.kernels.case_types import Case, Inputs, Outputs, Peer, Prepared, Shapes, normal
+from floorline.kernels.case_types import Case, Inputs, Outputs, Shapes, normal
 from floorline.kernels.qsa_index_topk import reference
 from floorline.kernels.qsa_index_topk.op import qsa_index_topk
-from floorline.kernels.qsa_index_topk.plan import TOPK, score_stride
+from floorline.kernels.qsa_index_topk.peers import PEERS
+from floorline.kernels.qsa_index_topk.plan import TOPK
 from floorline.kernels.qsa_index_topk.spec import lengths
-from floorline.kernels.runtime.planned_call import record_calls
 
 SLACK = 1e-4  # of a row's highest score: more than the order of a sum moves it, and less than rounding to bf16 does
 
@@ -63,61 +63,12 @@ def _ours(inputs: Inputs) -> Callable[[], Any]:
     return functools.partial(qsa_index_topk, **inputs)
 
 
-def _scoring(inputs: Inputs) -> tuple[Callable[[], None], Tensor]:
-    """Return a launch of the scoring kernel alone, and the scores that it fills in.
-
-    It leaves those past a row's length, and all of a row that needs none. They are set here, untimed, to values that
-    fall from block to block and stay below every score.
-    """
-    (call,) = record_calls(_ours(inputs), dry=True)
-    rows, capacity, device = call.problem.length, max(call.problem.capacity, TOPK), inputs["q"].device
-    workspace = -torch.arange(1.0, 1 + max(score_stride(call.problem), TOPK) * 9 // 8, device=device).repeat(rows, 1)
-    tensors = [*call.tensors[:-1], workspace.view(torch.uint8).view(-1)]
-    launches = [launch.through_triton(tensors) for launch in call.launches()[:-1]]
-
-    def score() -> None:
-        for launch in launches:
-            launch()
-
-    return score, workspace[:, :capacity]
-
-
-def _torch_topk(inputs: Inputs) -> Prepared:
-    """Select with `torch.topk`. Putting -1 in the unused places is not timed."""
-    score, scores = _scoring(inputs)
-
-    def call() -> Tensor:
-        score()
-        return scores.topk(TOPK, sorted=False).indices
-
-    def finish(indices: Tensor) -> Tensor:
-        return torch.where(indices < inputs["context_lens"][:, None], indices, -1).sort(descending=True).values.int()
-
-    return Prepared(call, finish=finish)
-
-
-def _sglang(inputs: Inputs) -> Prepared:
-    from sglang.kernels.ops.attention.fast_topk import fast_topk
-
-    score, scores = _scoring(inputs)
-    starts = torch.zeros(len(scores), dtype=torch.int32, device=scores.device)
-
-    def call() -> Tensor:
-        score()
-        return fast_topk(scores, inputs["context_lens"], TOPK, starts)
-
-    return Prepared(call)
-
-
 CASES = {
     "qsa_index_topk": Case(
         build=_build,
         reference=reference.qsa_index_topk,
         ours=_ours,
-        peers=(
-            Peer("our scores, torch.topk", _torch_topk),
-            Peer("our scores, SGLang top-k", _sglang, "sglang", install="pip install sglang==0.5.23"),
-        ),
+        peers=PEERS,
         check_outputs=check_outputs,
         hard={
             # All in a few bins of a histogram, where a radix select may run out of room.

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """From a row's index lists to the addresses of its keys, for Triton and Gluon kernels alike.
 
-`lists` holds one `IndexList` in prefill, and the FP8 and then the FP4 one in decode; `lengths` has an item for each.
+`lists` holds one `IndexList` in prefill, and those of `cache8` and `cache4` in decode; `lengths` has an item for each.
 Steps of KEYS entries run through the first list and then through the second, so that a step has one format.
 """
 
@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from floorline.kernels.formats.mla import page_geometry
+from floorline.kernels.formats import mla
 from floorline.kernels.parts.softmax import split_range
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 from floorline.kernels.sparse_mla.plan import DecodeArgs
+
+# Formats go by the bytes of a token.
+FP8, FP4, V4 = tl.constexpr(mla.FP8_BYTES), tl.constexpr(mla.FP4_BYTES), tl.constexpr(mla.V4_BYTES)
+V4_SCALED = tl.constexpr(mla.V4_SCALED)
 
 
 class Queries(NamedTuple):
@@ -106,7 +110,7 @@ def index_list(indices: TensorMeta, length: TensorMeta | None, tokens: int) -> I
 
 def _paged_cache(cache: TensorMeta, layout: str, align: int) -> PagedCache:
     _, page_size, token_bytes = cache.shape
-    sizes = (cache.strides[0], *page_geometry(page_size, token_bytes, layout))
+    sizes = (cache.strides[0], *mla.page_geometry(page_size, token_bytes, layout))
     return PagedCache(cache, max(page_size, 1), *(size // align for size in sizes))
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from floorline.kernels.sparse_mla.spec import BUILTINS, chunk, step
+from floorline.kernels.sparse_mla.spec import BUILTINS, DECODE_V4, chunk, step
 
 _DECODE, _, _PREFILL = BUILTINS
 
-MODELS = tuple(
+_V41 = tuple(
     replace(
         builtin,
         name=f"{builtin.signature.name}_h{heads}",
@@ -20,3 +20,15 @@ MODELS = tuple(
     )
     for heads in (64, 16)
 )
+_V4 = tuple(
+    replace(
+        _DECODE,
+        name=f"mixed_mla_decode_v4_h{heads}",
+        description=f"A decode step of DeepSeek-V4 with {heads} heads, over caches of 584 bytes a token.",
+        signature=DECODE_V4,
+        constants={**_DECODE.constants, "num_heads": heads, "token_bytes8": 584, "token_bytes4": 584},
+        workloads=[step(rows, 256) for rows in batches],
+    )
+    for heads, batches in ((64, (1, 8, 32, 96, 384)), (16, (96,)))
+)
+MODELS = (*_V41, *_V4)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from floorline.kernels.formats.mla import FP4_BYTES, FP8_BYTES, pack_mla_kv, require_layout
+from floorline.kernels.formats.mla import FP4_BYTES, FP8_BYTES, V4_BYTES, pack_mla_kv, require_layout
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.contract import OutputSpec, Touched, touched_entries
 from floorline.kernels.runtime.op import Op, split_out
@@ -74,18 +74,19 @@ def mixed_mla_decode(
     out: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
     workspace: Tensor | None = None,
 ) -> Any:
-    """Attend each row over tokens of an FP8 and an FP4 cache, in one softmax. Returns `out`, or `(out, lse)`.
+    """Attend each row over tokens of two quantised caches, in one softmax. Returns `out`, or `(out, lse)`.
 
     Args:
         q: [B, H, 512] bf16. `out` has its shape and dtype.
-        cache8, cache4: uint8 [pages, P, 528] and [pages, P, 288], as `pack_mla_kv` and `store_mla_kv` write them.
-            Each has its own P. A page is contiguous, and pages may have any stride. Unlisted slots are never read.
+        cache8, cache4: uint8, as `pack_mla_kv` and `store_mla_kv` write them: V4.1's [pages, P, 528] in FP8 and
+            [pages, P, 288] in FP4, or both V4's [pages, P, 584]. Each has its own P. A page is contiguous, and pages
+            may have any stride. Unlisted slots are never read.
         indices8, indices4: [B, K8] and [B, K4] int32, each `page * P + slot`, in any order. A repeat counts twice, and
             an index outside its cache is skipped.
         sink: [H] fp32, a score for each head that joins the softmax and has no value. +inf gives zeros.
         length8, length4: [B] int32. A row's entries from this position on are skipped, and take no time.
         sm_scale: multiplies the scores. None means 512^-0.5.
-        layout: of both caches' pages, "interleaved" or "split".
+        layout: of both caches' pages, "interleaved" or "split". V4's format needs "split".
         return_lse: also return the scores' natural log-sum-exp, without the sink: [B, H] fp32.
         out: `out`, or `(out, lse)`, to write into. Only their first dimension may be strided.
         workspace: uint8 scratch memory, in place of allocating it. Small batches use some to split their keys.
@@ -127,10 +128,11 @@ def _check_prefill(args: PrefillArgs) -> None:
 
 def _check_decode(args: DecodeArgs) -> None:
     _check_queries(args)
-    require_layout(args.layout)
+    sizes = (V4_BYTES, V4_BYTES) if args.cache8.shape[-1:] == (V4_BYTES,) else (FP8_BYTES, FP4_BYTES)
+    require_layout(args.layout, sizes[0])
     for cache, token_bytes, indices, length in (
-        (args.cache8, FP8_BYTES, args.indices8, args.length8),
-        (args.cache4, FP4_BYTES, args.indices4, args.length4),
+        (args.cache8, sizes[0], args.indices8, args.length8),
+        (args.cache4, sizes[1], args.indices4, args.length4),
     ):
         cache.require(["pages", "P", token_bytes], [torch.uint8], packed=2)
         _check_list(args.q.shape[0], cache, cache.shape[0] * cache.shape[1], indices, length)
@@ -143,11 +145,10 @@ def _output_specs(args: Args, *per_head: bool) -> list[OutputSpec]:
 def _problem(args: Args, caches: list[TensorMeta], lists: list[TensorMeta], *stats: TensorMeta | None) -> plan.Problem:
     for meta in filter(None, (args.output, *stats)):
         meta.require(meta.shape, [meta.dtype], packed=len(meta.shape) - 1)
-    misaligned = any(
-        meta.misalignment or any(stride * meta.dtype.itemsize % 16 for stride in meta.strides[:-1])
-        for meta in (args.q, args.output, *caches)
-    )
+    strided = [(meta, meta.strides[:2]) for meta in (args.q, args.output)] + [(c, c.strides[:1]) for c in caches]
+    misaligned = any(meta.misalignment or any(s * meta.dtype.itemsize % 16 for s in each) for meta, each in strided)
     aligned = all(args.q.strides) and not misaligned  # TMA takes no stride of 0
+    aligned = aligned and caches[0].shape[-1] != V4_BYTES  # the Gluon kernel lacks that format
     rows, heads, _ = args.q.shape
     keys = sum(ceil_div(indices.shape[1], plan.TILE) * plan.TILE for indices in lists)
     return plan.Problem(rows, heads, keys, len(lists) > 1, aligned)

@@ -24,7 +24,11 @@ from floorline.kernels.sparse_mla.epilogue import (
 )
 from floorline.kernels.sparse_mla.indices import (
     DECODE_VARYING,
+    FP4,
+    FP8,
     PREFILL_VARYING,
+    V4,
+    V4_SCALED,
     IndexList,
     PagedCache,
     Queries,
@@ -41,22 +45,26 @@ from floorline.kernels.sparse_mla.plan import Args, DecodeArgs, Plan, Problem, h
 
 
 @triton.jit
-def _load_dequantized(cache, index, valid, FP8: tl.constexpr, ALIGN: tl.constexpr):
-    GROUPS: tl.constexpr = 16 if FP8 else 32
-    BYTES: tl.constexpr = 32 if FP8 else 8
+def _load_dequantized(cache, index, valid, FORMAT: tl.constexpr, ALIGN: tl.constexpr):
+    GROUPS: tl.constexpr = 16 if FORMAT == FP8 else 32 if FORMAT == FP4 else 8
+    BYTES: tl.constexpr = (DIM // 2 if FORMAT == FP4 else DIM) // GROUPS
     code_start, scale_start = token_addresses(cache, index, ALIGN)
-    group = tl.arange(0, GROUPS)[None, :, None]
-    codes = tl.load(code_start[:, None, None] + group * BYTES + tl.arange(0, BYTES), valid[:, None, None], 0)
-    scales = tl.load(scale_start[:, None, None] + group, valid[:, None, None], 0)
-    if FP8:
-        values = decode_e4m3(codes) * decode_ue8m0(scales)
-    else:
+    group, valid = tl.arange(0, GROUPS)[None, :, None], valid[:, None, None]
+    codes = tl.load(code_start[:, None, None] + group * BYTES + tl.arange(0, BYTES), valid, 0)
+    scales = tl.load(scale_start[:, None, None] + group, valid, 0)
+    if FORMAT == FP4:
         values = tl.interleave(decode_e2m1(codes & 15), decode_e2m1(codes >> 4)) * decode_e4m3(scales)
+    else:
+        values = decode_e4m3(codes) * decode_ue8m0(scales)
+    if FORMAT == V4:  # read as bytes, since a cache may lie at any address
+        rope = tl.load(code_start[:, None, None] + V4_SCALED + tl.arange(0, 2 * BYTES), valid, 0).to(tl.uint32)
+        low, high = rope.reshape(index.shape[0], 1, BYTES, 2).split()
+        values = tl.where(group < V4_SCALED // BYTES, values, (high << 24 | low << 16).to(tl.float32, bitcast=True))
     return values.to(tl.bfloat16).reshape(index.shape[0], DIM)
 
 
 @triton.jit
-def _attend(q, out, out_stride, kv, kv_stride, cache8, cache4, lists, scale, params, HEADS, KEYS, ALIGN):
+def _attend(q, out, out_stride, kv, kv_stride, cache8, cache4, lists, scale, params, HEADS, KEYS, ALIGN, FORMAT):
     """Attend for one split of a tile of a row's heads. Prefill passes `kv`, and decode the two caches."""
     row, head, channel = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, DIM)[None, :]
     mask = (head < params.heads)[:, None]
@@ -72,10 +80,10 @@ def _attend(q, out, out_stride, kv, kv_stride, cache8, cache4, lists, scale, par
         if len(lists) == 1:
             keys = tl.load(kv + index[:, None].to(tl.int64) * kv_stride + channel, valid[:, None], 0)
         elif in_first_list(lengths, step, KEYS):
-            keys = _load_dequantized(cache8, index, valid, True, ALIGN)
+            keys = _load_dequantized(cache8, index, valid, FORMAT, ALIGN)
         else:
             valid = is_valid(index, lists[1].tokens)
-            keys = _load_dequantized(cache4, index, valid, False, ALIGN)
+            keys = _load_dequantized(cache4, index, valid, V4 if FORMAT == V4 else FP4, ALIGN)
         scores = tl.where(valid[None, :], tl.dot(q_tile, keys.T) * scale, -math.inf)
         row_max, shift, alpha = update_max(row_max, tl.max(scores, 1))
         probs = tl.exp2(scores - shift[:, None])
@@ -100,7 +108,7 @@ def mla_prefill_kernel(
                     max_logits, max_stride, max_heads, workspace)  # fmt: skip
     lists = (IndexList(indices, stride, topk, tokens, length, length_rows),)
     queries = Queries(q, q_stride, q_head_stride)
-    _attend(queries, out, out_stride, kv, kv_stride, None, None, lists, scale, params, HEADS, KEYS, 1)
+    _attend(queries, out, out_stride, kv, kv_stride, None, None, lists, scale, params, HEADS, KEYS, 1, None)
 
 
 @triton.jit(do_not_specialize=[*DECODE_VARYING, *PARAMS_VARYING])
@@ -110,7 +118,7 @@ def mla_decode_kernel(
     base8, page_size8, page_stride8, code_stride8, scale_start8, scale_stride8,
     base4, page_size4, page_stride4, code_stride4, scale_start4, scale_stride4,
     scale, rows, heads, ctas, splits, sink, sink_heads, lse, lse_stride, lse_heads, max_logits, max_stride, max_heads,
-    workspace, HEADS: tl.constexpr, KEYS: tl.constexpr, ALIGN: tl.constexpr,
+    workspace, HEADS: tl.constexpr, KEYS: tl.constexpr, ALIGN: tl.constexpr, FORMAT: tl.constexpr,
 ):  # fmt: skip
     list8 = IndexList(indices8, stride8, topk8, tokens8, length8, length_rows8)
     list4 = IndexList(indices4, stride4, topk4, tokens4, length4, length_rows4)
@@ -118,8 +126,8 @@ def mla_decode_kernel(
     cache4 = PagedCache(base4, page_size4, page_stride4, code_stride4, scale_start4, scale_stride4)
     params = Params(rows, heads, ctas, splits, sink, sink_heads, lse, lse_stride, lse_heads,
                     max_logits, max_stride, max_heads, workspace)  # fmt: skip
-    queries = Queries(q, q_stride, q_head_stride)
-    _attend(queries, out, out_stride, None, None, cache8, cache4, (list8, list4), scale, params, HEADS, KEYS, ALIGN)
+    queries, lists = Queries(q, q_stride, q_head_stride), (list8, list4)
+    _attend(queries, out, out_stride, None, None, cache8, cache4, lists, scale, params, HEADS, KEYS, ALIGN, FORMAT)
 
 
 @triton.jit(do_not_specialize=PARAMS_VARYING)
@@ -139,8 +147,9 @@ def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     q_and_out = (args.q, *args.q.strides[:2], args.output, args.output.strides[0])
     rest = (scale_log2(args), *params, plan.heads, plan.keys)
     if isinstance(args, DecodeArgs):
-        align = 16 if problem.aligned else 1
-        kernel, arguments = mla_decode_kernel, (*q_and_out, *decode_arguments(args, align), *rest, align)
+        token_bytes = args.cache8.shape[2]
+        align = math.gcd(16, token_bytes) if problem.aligned else 1
+        kernel, arguments = mla_decode_kernel, (*q_and_out, *decode_arguments(args, align), *rest, align, token_bytes)
     else:
         entries = index_list(args.indices, args.length, args.kv.shape[0])
         kernel, arguments = mla_prefill_kernel, (*q_and_out, args.kv, args.kv.strides[0], *entries, *rest)

@@ -78,3 +78,15 @@ def decode(
         return torch.cat(found, 1)
 
     return _attend(q, keys_of, torch.cat([valid for _, _, valid in lists], 1), sink, sm_scale)[:2]
+
+
+def decode_v4(
+    q: Tensor,
+    cache8: Tensor,
+    cache4: Tensor,
+    indices8: Tensor,
+    indices4: Tensor,
+    sink: Tensor | None = None,
+    sm_scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    return decode(q, cache8, cache4, indices8, indices4, sink, sm_scale=sm_scale, layout="split")

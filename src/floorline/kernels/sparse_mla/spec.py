@@ -1,5 +1,7 @@
 """DeepSeek-V4.1-Flash's attention: shapes, what their rows list, cost and tolerance."""
 
+from dataclasses import replace
+
 from floorline.hardware.floor import Work
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.sparse_mla.plan import HEAD_DIM, TILE, Problem
@@ -86,9 +88,9 @@ def _decode_cost(n: Axes) -> Work:
     return _work(n, n["num_rows"] * (n["topk8"] + n["topk4"]), gathered, 1)
 
 
-def _cache(bits: int) -> Argument:
+def _cache(bits: int, description: str) -> Argument:
     axes = (f"num_pages{bits}", f"page_size{bits}", f"token_bytes{bits}")
-    return Argument(f"cache{bits}", axes, ("uint8", "int8"), f"FP{bits} codes, each token's followed by its scales.")
+    return Argument(f"cache{bits}", axes, ("uint8", "int8"), description)
 
 
 def _indices(bits: int) -> Argument:
@@ -142,13 +144,35 @@ DECODE = Signature(
         )
     },
     constraints=(f"head_dim == {HEAD_DIM}", "token_bytes8 == 528", "token_bytes4 == 288"),
-    inputs=(_QUERIES, _cache(8), _cache(4), _indices(8), _indices(4), _SINK, _SM_SCALE),
+    inputs=(
+        _QUERIES,
+        *(_cache(bits, f"FP{bits} codes, each token's followed by its scales.") for bits in (8, 4)),
+        _indices(8),
+        _indices(4),
+        _SINK,
+        _SM_SCALE,
+    ),
     outputs=(_OUT, _LSE),
     flops=lambda n: _decode_cost(n).flops,
     cost=_decode_cost,
     problems=lambda n: _problems(n, "topk8", "topk4"),
     operand="bf16",
     tolerances={"out": _OUT_TOLERANCE, "lse": _STATISTIC_TOLERANCE},
+)
+DECODE_V4 = replace(
+    DECODE,
+    name="mixed_mla_decode_v4",
+    label="mixed_mla_decode, V4's cache",
+    axes={
+        name: text.replace("FP8 cache", "window's cache").replace("FP4 cache", "compressed cache")
+        for name, text in DECODE.axes.items()
+    },
+    constraints=(f"head_dim == {HEAD_DIM}", "token_bytes8 == 584", "token_bytes4 == 584"),
+    inputs=(
+        _QUERIES,
+        *(_cache(bits, "A page has its tokens' FP8 and bf16 values, and then their scales.") for bits in (8, 4)),
+        *DECODE.inputs[3:],
+    ),
 )
 
 
@@ -166,7 +190,7 @@ def step(rows: int, page_size: int) -> dict[str, int]:
 _MODEL = {"num_heads": 64, "head_dim": HEAD_DIM}
 _FRESH = [(rows, 0) for rows in (128, 512, 1024, 2048, 4096, 8192)]
 
-SIGNATURES = (DECODE, PREFILL)
+SIGNATURES = (DECODE, DECODE_V4, PREFILL)
 BUILTINS = (
     Builtin(
         "mixed_mla_decode_deepseek41_h64_d512_k8128_k4512",
