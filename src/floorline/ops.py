@@ -12,6 +12,7 @@ from floorline.kernels.grouped_gemm_fp8_fp4.op import grouped_gemm_fp8_fp4
 from floorline.kernels.kv_cache.cache import Int8KVCache
 from floorline.kernels.kv_int8.op import dequantize_kv, quantize_kv
 from floorline.kernels.mla_cache.op import store_mla_kv
+from floorline.kernels.moe.op import moe
 from floorline.kernels.moe_router.op import moe_router
 from floorline.kernels.neighborhood.op import neighborhood_attention_3d
 from floorline.kernels.qsa_index_topk.op import qsa_index_topk
@@ -33,6 +34,7 @@ __all__ = [
     "gqa_decode",
     "grouped_gemm_fp8_fp4",
     "mixed_mla_decode",
+    "moe",
     "moe_router",
     "neighborhood_attention_3d",
     "pack_mla_kv",

@@ -49,6 +49,33 @@ def test_golden_vectors(implementation, case):
     torch.testing.assert_close(weights, t["weights"], rtol=1e-4, atol=1e-6)
 
 
+@both
+def test_softmax_adds_the_bias_first_and_survives_large_logits_and_ties(implementation):
+    with implementation():
+        ids, weights = route_logits([512, 0, 512, -512], [0.0, 513.0, 0.0, 0.0], top_k=2, scale=2, scoring="softmax")
+    assert ids == [1, 0]
+    assert weights == pytest.approx((2 * torch.tensor([1.0, 0.0]).softmax(0)).tolist(), rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [2, *(pytest.param(n, marks=pytest.mark.gpu) for n in (40, 600))])
+def test_softmax_with_no_bias_is_the_qwen_router_of_transformers(tokens):
+    modeling = pytest.importorskip("transformers.models.qwen3_moe.modeling_qwen3_moe")
+    inputs = inputs_of(ROUTER, M=tokens, D=64, E=128)
+    router = modeling.Qwen3MoeTopKRouter(modeling.Qwen3MoeConfig(hidden_size=64, norm_topk_prob=True))
+    router.weight.data = inputs["weight"].float()
+    _, their_weights, their_ids = router(inputs["x"].float())
+    with kernel():
+        ids, weights = ops.moe_router(inputs["x"], inputs["weight"], top_k=8, scoring="softmax")
+    assert torch.equal(ids.long(), their_ids)
+    torch.testing.assert_close(weights, their_weights.detach(), rtol=1e-4, atol=1e-6)
+
+
+def test_an_unknown_scoring_is_named():
+    with pytest.raises(ValueError, match=r"^scoring: must be 'sqrt_softplus' or 'softmax', got 'sigmoid'"):
+        route_logits([0, 1], top_k=1, scoring="sigmoid")
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_sizes(seed):
     draw = random.Random(seed)

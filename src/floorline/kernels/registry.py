@@ -15,6 +15,7 @@ FAMILIES = (
     "gqa_decode",
     "grouped_gemm_fp8_fp4",
     "kv_int8",
+    "moe",
     "moe_router",
     "neighborhood",
     "qsa_index_topk",

@@ -24,6 +24,16 @@ def _apply_scales(values, exponents):
 
 
 @triton.jit
+def load_weights(w_rows, w_scales, mask, step, K, BLOCK_K: tl.constexpr):
+    """Return one step of K from rows of weights, in bf16, with zeros past K and where `mask` is false."""
+    byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
+    group = step * (BLOCK_K // GROUP) + tl.arange(0, BLOCK_K // GROUP)[None, :]
+    pairs = tl.load(w_rows + byte, mask & (byte < K // GROUP * (GROUP // 2)), 0).to(tl.int32)
+    exponents = tl.load(w_scales + group, mask & (group < K // GROUP), 0)
+    return _apply_scales(tl.interleave(decode_e2m1(pairs), decode_e2m1(pairs >> 4)), exponents)
+
+
+@triton.jit
 def _fill_skipped_rows(
     out, out_stride, offsets, tile_ends, experts, M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ):
@@ -68,12 +78,9 @@ def grouped_gemm_kernel(
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(K, BLOCK_K)):
             k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-            byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
             group = step * (BLOCK_K // GROUP) + tl.arange(0, BLOCK_K // GROUP)[None, :]
-            pairs = tl.load(w_rows + byte, column_mask & (byte < K // GROUP * (GROUP // 2)), 0).to(tl.int32)
-            w_exponents = tl.load(w_scales + group, column_mask & (group < K // GROUP), 0)
+            weights = load_weights(w_rows, w_scales, column_mask, step, K, BLOCK_K)
             a_exponents = tl.load(a_scales + group // (A_GROUP // GROUP), row_mask & (group < K // GROUP), 0)
-            weights = _apply_scales(tl.interleave(decode_e2m1(pairs), decode_e2m1(pairs >> 4)), w_exponents)
             activations = _apply_scales(decode_e4m3(tl.load(a_rows + k, row_mask & (k < K), 0)), a_exponents)
             acc = tl.dot(activations, weights.T, acc)
         tl.store(out + row * out_stride + column[None, :], acc, row_mask & (column[None, :] < N))

@@ -1,5 +1,6 @@
 """DeepSeek-V4.1's two expert projections: shapes, routing, cost and tolerance."""
 
+import collections
 import functools
 import itertools
 import math
@@ -10,14 +11,14 @@ from floorline.kernels.grouped_gemm_fp8_fp4.plan import WEIGHT_GROUP, Problem
 from floorline.kernels.spec_types import Argument, Axes, Builtin, Signature, Tolerance, countable
 
 EXPERTS_PER_TOKEN = 6
-_BYTES = ("uint8", "int8")  # flashinfer-bench has no uint8, so its definitions hold the same bytes as int8
+BYTES = ("uint8", "int8")  # flashinfer-bench has no uint8, so its definitions hold the same bytes as int8
 
 
 @functools.lru_cache(maxsize=64)
-def routed_rows(rows: int, experts: int, skew: float = 0.0, top_k: int = EXPERTS_PER_TOKEN) -> tuple[int, ...]:
-    """Count each expert's rows when every token draws `top_k` distinct experts, of popularity exp(skew * N(0, 1))."""
-    draws, counts = random.Random(rows), [0] * countable("E", experts, 2**14)
-    popularity = [*itertools.accumulate(math.exp(draws.gauss(0, skew)) for _ in counts)]
+def routed_ids(rows: int, experts: int, skew: float, top_k: int) -> tuple[int, ...]:
+    """Draw `top_k` distinct experts for one token after another. Their popularity is exp(skew * N(0, 1))."""
+    draws, ids = random.Random(rows), []
+    popularity = [*itertools.accumulate(math.exp(draws.gauss(0, skew)) for _ in range(countable("E", experts, 2**14)))]
     chosen = set[int]()
     for _ in range(rows if experts else 0):
         if len(chosen) == min(max(top_k, 1), experts):
@@ -25,8 +26,13 @@ def routed_rows(rows: int, experts: int, skew: float = 0.0, top_k: int = EXPERTS
         while (expert := draws.choices(range(experts), cum_weights=popularity)[0]) in chosen:
             pass
         chosen.add(expert)
-        counts[expert] += 1
-    return tuple(counts)
+        ids.append(expert)
+    return tuple(ids)
+
+
+def routed_rows(rows: int, experts: int, skew: float = 0.0, top_k: int = EXPERTS_PER_TOKEN) -> tuple[int, ...]:
+    counts = collections.Counter(routed_ids(rows, experts, skew, top_k))
+    return tuple(counts[expert] for expert in range(experts))
 
 
 def routing(n: Axes) -> tuple[int, ...]:
@@ -37,10 +43,13 @@ def flops(n: Axes) -> int:
     return 2 * n["M"] * n["N"] * n["K"]
 
 
+def used_experts(n: Axes) -> int:
+    """Count the experts that get a row. From 64 rows an expert on, without skew, one in e^64 gets none."""
+    return n["E"] if n["M"] > 64 * n["E"] and not n.get("skew") else sum(map(bool, routing(n)))
+
+
 def _cost(n: Axes) -> Work:
-    """Count only the experts that get a row. From 64 rows an expert on, without skew, one in e^64 gets none."""
-    m, experts = n["M"], n["E"]
-    used = experts if m > 64 * experts and not n.get("skew") else sum(map(bool, routing(n)))
+    m, used = n["M"], used_experts(n)
     read = used * n["N"] * (n["K_bytes"] + n["w_groups"]) + m * (n["K"] + n["a_groups"]) + 4 * n["len_offsets"]
     return Work(read, 2 * m * n["N"], flops(n), "fp8")
 
@@ -71,9 +80,9 @@ GROUPED_GEMM = Signature(
     ),
     inputs=(
         Argument("a", ("M", "K"), ("float8_e4m3fn",), "Activations, sorted by expert.", ("A", "x")),
-        Argument("a_scale", ("M", "a_groups"), _BYTES, "Their scales, as ue8m0.", ("sfa",), structured=True),
-        Argument("w", ("E", "N", "K_bytes"), _BYTES, "Weights, as pairs of e2m1.", ("b", "B", "weight")),
-        Argument("w_scale", ("E", "N", "w_groups"), _BYTES, "Their scales, as ue8m0.", ("sfb",), structured=True),
+        Argument("a_scale", ("M", "a_groups"), BYTES, "Their scales, as ue8m0.", ("sfa",), structured=True),
+        Argument("w", ("E", "N", "K_bytes"), BYTES, "Weights, as pairs of e2m1.", ("b", "B", "weight")),
+        Argument("w_scale", ("E", "N", "w_groups"), BYTES, "Their scales, as ue8m0.", ("sfb",), structured=True),
         Argument("offsets", ("len_offsets",), ("int32",), "Where each expert's rows start.", ("m_indptr",)),
     ),
     outputs=(Argument("out", ("M", "N"), ("bfloat16",), "Each row times its expert's weights.", ("output", "d")),),

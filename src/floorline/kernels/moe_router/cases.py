@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from floorline.kernels import hard_inputs
-from floorline.kernels.case_types import Case, Inputs, Outputs, Peer, Prepared, Shapes, normal
+from floorline.kernels.case_types import Case, Inputs, Outputs, Shapes, normal
 from floorline.kernels.moe_router import reference
 from floorline.kernels.moe_router.op import moe_router
-from floorline.kernels.moe_router.spec import TIE
-
-TOP_K = 6
+from floorline.kernels.moe_router.peers import PEERS
+from floorline.kernels.moe_router.spec import TIE, TOP_K
 
 
 def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, torch.Tensor]:
@@ -47,20 +46,6 @@ def check_outputs(inputs: Inputs, outputs: Outputs, expected: Outputs) -> dict[s
     return {"ids": fault("ids", misplaced, expected["ids"]), "weights": fault("weights", off, wanted)}
 
 
-def _sglang(inputs: Inputs) -> Prepared:
-    from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
-
-    x, weight, bias = inputs["x"], inputs["weight"].t(), inputs["bias"]
-    gate = functools.partial(
-        moe_fused_gate,
-        routed_scaling_factor=inputs.get("scale", 1.0),
-        apply_routed_scaling_factor_on_output=True,
-        renormalize_epsilon=1e-20,
-        sqrtsoftplus_log1p=True,
-    )
-    return Prepared(lambda: gate(torch.mm(x, weight, out_dtype=torch.float32), bias, TOP_K, "sqrtsoftplus")[::-1])
-
-
 def _skewed_routing(inputs: Inputs, generator: torch.Generator) -> dict[str, torch.Tensor]:
     """Let the last experts, which lie side by side, win nearly every token, with every ranking below zero."""
     bias = inputs["bias"] - 4
@@ -69,5 +54,4 @@ def _skewed_routing(inputs: Inputs, generator: torch.Generator) -> dict[str, tor
 
 
 _HARD = {"large logits": hard_inputs.scaled(x=32), "skewed routing": _skewed_routing}
-_PEERS = (Peer("cuBLAS + SGLang", _sglang, "sglang", install="pip install sglang==0.5.23"),)
-CASES = {"moe_router": Case(_build, reference.moe_router, _ours, _PEERS, check_outputs=check_outputs, hard=_HARD)}
+CASES = {"moe_router": Case(_build, reference.moe_router, _ours, PEERS, check_outputs=check_outputs, hard=_HARD)}

@@ -56,7 +56,7 @@ def router_direct_kernel(
 @jit(do_not_specialize=["ids_stride", "weights_stride", "tie_rounds"])
 def router_rank_kernel(
     workspace, bias, ids, weights, ids_stride, weights_stride, scale, tie_rounds,
-    TOP_K: gl.constexpr, EXPERTS: gl.constexpr, SPLITS: gl.constexpr, BLOCK: gl.constexpr,
+    TOP_K: gl.constexpr, EXPERTS: gl.constexpr, SPLITS: gl.constexpr, BLOCK: gl.constexpr, SOFTMAX: gl.constexpr,
 ):  # fmt: skip
     """Select one token's experts by portable.py's rounds. Every warp gets all the keys, so none waits for another."""
     SHARDED: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
@@ -66,27 +66,32 @@ def router_rank_kernel(
     own, expert = gl.arange(0, BLOCK, SHARDED), gl.arange(0, BLOCK, REPLICATED)
     logits = workspace.to(gl.pointer_type(gl.float32)) + row * (SPLITS * EXPERTS) + own
     own_valid, valid = own < EXPERTS, expert < EXPERTS
-    biases = gl.load(bias + own, own_valid, 0.0)
+    biases = 0.0 if bias is None else gl.load(bias + own, own_valid, 0.0).to(gl.float32)
     griddep_wait()
     z = gl.load(logits, own_valid, 0.0)
     for split in gl.static_range(1, SPLITS):
         z += gl.load(logits + split * EXPERTS, own_valid, 0.0)
-    score = sqrt_softplus(z)
-    own_keys = gl.where(own_valid, sort_key(score + biases), KEY_MIN)
+    score = z + biases if SOFTMAX else sqrt_softplus(z)
+    own_keys = gl.where(own_valid, sort_key(score if SOFTMAX else score + biases), KEY_MIN)
     keys, scores = gl.convert_layout(gl.join(own_keys, score.to(gl.int32, bitcast=True)), PAIRS).split()
     keys, scores = gl.convert_layout(keys, REPLICATED), gl.convert_layout(scores, REPLICATED)
+    scores = scores.to(gl.float32, bitcast=True)
+    if SOFTMAX:
+        highest = gl.max(keys, 0)
+        shift = (highest ^ (highest >> 31 & 0x7FFFFFFF)).to(gl.float32, bitcast=True)  # undoes `sort_key`
+        score, scores = gl.exp(score - shift), gl.exp(scores - shift)
     threshold, descending, ranks = gl.to_tensor(KEY_MAX), True, gl.full_like(own, TOP_K)
     for rank in gl.static_range(TOP_K):
         lower = threshold + gl.max(wrapped_offsets(keys, valid, threshold), 0).to(gl.int32, bitcast=True)
         threshold, descending, ranks = lower, descending & (lower < threshold), gl.where(own_keys == lower, rank, ranks)
     picked = valid & (keys >= threshold)
-    score_sum = gl.sum(gl.where(picked, scores.to(gl.float32, bitcast=True), 0.0), 0)
+    score_sum = gl.sum(gl.where(picked, scores, 0.0), 0)
     if (gl.sum(picked.to(gl.int32), 0) != TOP_K) | ~descending:  # a tie
         ranks = gl.full_like(own, TOP_K)
         for i in range(tie_rounds):
             best = gl.min(gl.where(keys == gl.max(keys, 0), expert, BLOCK), 0)
             keys, ranks = gl.where(expert == best, KEY_MIN, keys), gl.where(own == best, i, ranks)
-        score_sum = gl.sum(gl.where(valid & (keys == KEY_MIN), scores.to(gl.float32, bitcast=True), 0.0), 0)
+        score_sum = gl.sum(gl.where(valid & (keys == KEY_MIN), scores, 0.0), 0)
     chosen, normalised = ranks < TOP_K, score / (score_sum + 1e-20) * scale
     gl.store(ids + row * ids_stride + ranks, own, chosen)
     gl.store(weights + row * weights_stride + ranks, normalised, chosen)
@@ -104,5 +109,5 @@ def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     results = (args.ids, args.weights, args.ids.strides[0], args.weights.strides[0], float(args.scale), problem.top_k)
     sizes = (problem.top_k, problem.experts, plan.splits, max(512, next_power_of_2(problem.experts)))
     options = {"num_warps": 4, "launch_pdl": True, "maxnreg": 255}
-    arguments = (args.workspace, args.bias, *results, *sizes)
+    arguments = (args.workspace, args.bias, *results, *sizes, args.scoring == "softmax")
     return [gemm, Launch(router_rank_kernel, (problem.length, 1, 1), arguments, options)]

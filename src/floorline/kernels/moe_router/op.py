@@ -8,35 +8,43 @@ from torch import Tensor
 from floorline.kernels.moe_router import plan, reference
 from floorline.kernels.moe_router.spec import MOE_ROUTER
 from floorline.kernels.runtime.op import Op, split_out
-from floorline.kernels.runtime.tensor_meta import HALF_DTYPES, require_number
+from floorline.kernels.runtime.tensor_meta import FLOAT_DTYPES, HALF_DTYPES, require_number
 
 MAX_EXPERTS = 1024  # one warp holds a token's scores
 MAX_TOP_K = 32
+SCORINGS = ("sqrt_softplus", "softmax")
 MAX_SIZE = 2**30  # of M and D; tile coordinates are 32-bit
 
 
 def moe_router(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None = None,
     *,
     top_k: int = 6,
     scale: float = 1.0,
+    scoring: str = "sqrt_softplus",
     out: tuple[Tensor | None, Tensor | None] | Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their weights, as DeepSeek-V4.1 chooses them. All of it is in fp32:
+    """Each token's experts and their weights, all in fp32. With `scoring="sqrt_softplus"`, as in DeepSeek-V4.1:
 
         score = sqrt(softplus(x @ weight.T))
         ids = the top_k largest of score + bias, best first
         weights = scale * score[ids] / (sum(score[ids]) + 1e-20)
+
+    With `scoring="softmax"`, as in gpt-oss, and in Qwen3 and Mixtral, which have no bias:
+
+        logit = x @ weight.T + bias
+        ids = the top_k largest of logit, best first
+        weights = scale * softmax(logit[ids])
 
     Ties go to the lower id, and NaN ranks as +inf does, so a token's ids are always distinct and in range.
 
     Args:
         x: [M, D], bf16 or fp16. M may be 0.
         weight: [E, D], of x's dtype, with up to 1024 experts.
-        bias: [E], fp32. It only ranks.
+        bias: [E], bf16, fp16 or fp32, or None for zeros.
         top_k: from 1 to 32, and at most E.
         scale: what a token's weights sum to.
         out: (ids, weights), to write into.
@@ -47,7 +55,7 @@ def moe_router(
 
     Rows must be contiguous and may have any stride.
     """
-    _, _, _, ids, weights, _ = _OP([x, weight, bias, *split_out(out, 2), workspace], (top_k, scale))
+    _, _, _, ids, weights, _ = _OP([x, weight, bias, *split_out(out, 2), workspace], (top_k, scale, scoring))
     return ids, weights
 
 
@@ -55,7 +63,8 @@ def _check(args: plan.Args) -> None:
     args.x.require(["M", "D"], HALF_DTYPES)
     args.weight.require(["E", args.x.shape[1]], [args.x.dtype])
     experts = args.weight.shape[0]
-    args.bias.require([experts], [torch.float32])
+    if args.bias:
+        args.bias.require([experts], FLOAT_DTYPES)
     if max(args.x.shape) > MAX_SIZE:
         raise ValueError(f"x: no dimension may exceed {MAX_SIZE}, got {list(args.x.shape)}")
     if not 1 <= experts <= MAX_EXPERTS:
@@ -65,6 +74,8 @@ def _check(args: plan.Args) -> None:
     if not 1 <= args.top_k <= min(experts, MAX_TOP_K):
         raise ValueError(f"top_k: must be from 1 to {min(experts, MAX_TOP_K)} with {experts} experts, got {args.top_k}")
     require_number("scale", args.scale)
+    if args.scoring not in SCORINGS:
+        raise ValueError(f"scoring: must be {' or '.join(map(repr, SCORINGS))}, got {args.scoring!r}")
 
 
 def _problem(args: plan.Args) -> plan.Problem:
@@ -76,8 +87,7 @@ def _problem(args: plan.Args) -> plan.Problem:
 
 
 def _reference(args: plan.Args[Tensor]) -> None:
-    x, weight, bias = args.x, args.weight, args.bias
-    ids, weights = reference.moe_router(x=x, weight=weight, bias=bias, top_k=args.top_k, scale=args.scale)
+    ids, weights = reference.moe_router(**{name: getattr(args, name) for name in (*_OP.inputs, *_OP.options)})
     args.ids.copy_(ids)
     args.weights.copy_(weights)
 
@@ -89,7 +99,7 @@ def _selftest(device: torch.device) -> Callable[[], tuple[Tensor, Tensor]]:
     return lambda: moe_router(x, weight, torch.zeros(200, device=device))
 
 
-_OP = Op(
+_OP: Op[plan.Args] = Op(
     name="moe_router",
     arguments=plan.Args,
     outputs=("ids", "weights"),
@@ -99,5 +109,5 @@ _OP = Op(
     planner=plan,
     reference=_reference,
     selftest=_selftest,
-    matmul_flops=lambda args: MOE_ROUTER.flops({"M": args.x.shape[0], "D": args.x.shape[1], "E": args.bias.shape[0]}),
+    matmul_flops=lambda args: MOE_ROUTER.flops(dict(zip("MDE", (*args.x.shape, args.weight.shape[0]), strict=True))),
 )

@@ -34,11 +34,12 @@ _TMA_TILES = (
 class Args(Arguments[T]):
     x: T
     weight: T
-    bias: T
+    bias: T | None
     ids: T
     weights: T
     top_k: int
     scale: float
+    scoring: str
 
 
 @dataclass(frozen=True)

@@ -140,7 +140,7 @@ def _top_k(keys, expert, lane, tie_rounds, EXPERTS: tl.constexpr, TOP_K: tl.cons
 def router_select_kernel(
     workspace, bias, ids, weights, M, ids_stride, weights_stride, scale, tie_rounds,
     TOP_K: tl.constexpr, EXPERTS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, TOKENS: tl.constexpr,
-    PDL: tl.constexpr,
+    PDL: tl.constexpr, SOFTMAX: tl.constexpr,
 ):  # fmt: skip
     """Select a token's experts in one warp. `tie_rounds` is TOP_K at run time, so that its loop is not unrolled."""
     row, expert, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, 32)
@@ -149,15 +149,19 @@ def router_select_kernel(
         expert, lane = expert[None, :], lane[None, :].broadcast_to(TOKENS, 32)
     logits = workspace.to(tl.pointer_type(tl.float32)) + row * (SPLITS * EXPERTS) + expert
     valid, row_mask = expert < EXPERTS, (row < M) | (TOKENS == 1)
-    biases = tl.load(bias + expert, valid, 0.0)
+    biases = 0.0 if bias is None else tl.load(bias + expert, valid, 0.0).to(tl.float32)
     if PDL:
         tl.extra.cuda.gdc_wait()
     z = tl.load(logits, valid & row_mask, 0.0)
     for split in tl.static_range(1, SPLITS):
         z += tl.load(logits + split * EXPERTS, valid & row_mask, 0.0)
-    score = tl.where(valid, sqrt_softplus(z), 0.0)
+    score = tl.where(valid, z if SOFTMAX else sqrt_softplus(z), 0.0)
     chosen = _top_k(tl.where(valid, sort_key(score + biases), KEY_MIN), expert, lane, tie_rounds, EXPERTS, TOP_K)
-    scores = tl.where(lane < TOP_K, tl.gather(score, chosen, -1), 0.0)
+    if SOFTMAX:
+        best = tl.where(lane < TOP_K, tl.gather(score + biases, chosen, -1), -float("inf"))
+        scores = tl.exp(best - tl.max(best, -1, keep_dims=True))
+    else:
+        scores = tl.where(lane < TOP_K, tl.gather(score, chosen, -1), 0.0)
     normalised = scores / (tl.sum(scores, -1, keep_dims=True) + 1e-20) * scale
     tl.store(ids + row * ids_stride + lane, chosen, row_mask & (lane < TOP_K))
     tl.store(weights + row * weights_stride + lane, normalised, row_mask & (lane < TOP_K))
@@ -185,6 +189,6 @@ def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     grid = (ceil_div(m, plan.rows) * ceil_div(experts, plan.columns), plan.splits, 1)
     arguments = (*operands, args.workspace, m, *strides, *tiling)
     gemm = Launch(router_logits_kernel, grid, arguments, {"num_warps": 4, "num_stages": plan.stages})
-    arguments = (args.workspace, args.bias, *results, *sizes, plan.overlapped)
+    arguments = (args.workspace, args.bias, *results, *sizes, plan.overlapped, args.scoring == "softmax")
     options = {"num_warps": 1, "launch_pdl": plan.overlapped, "maxnreg": registers}
     return [gemm, Launch(router_select_kernel, (ceil_div(m, plan.tokens), 1, 1), arguments, options)]

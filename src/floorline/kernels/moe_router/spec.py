@@ -3,6 +3,7 @@
 from floorline.kernels.moe_router.plan import Problem
 from floorline.kernels.spec_types import HALF_DTYPES, Argument, Builtin, Signature, Tolerance
 
+TOP_K = 6
 TIE = 1e-4  # experts whose score + bias differ by less may stand in either order
 
 MOE_ROUTER = Signature(

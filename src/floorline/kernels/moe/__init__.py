@@ -1,0 +1,1 @@
+"""A whole layer of FP4 experts."""
