@@ -12,6 +12,7 @@ from floorline.measure.compare import compare
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 STATISTIC = Tolerance(element=1e-3, row=1e-3)
 BUILTINS = {builtin.name: builtin for builtin in registry.builtins()}
+DEFINITIONS = BUILTINS | {builtin.name: builtin for builtin in registry.runnable_models()}
 
 
 def generator(seed=0, device=DEVICE):
@@ -19,7 +20,7 @@ def generator(seed=0, device=DEVICE):
 
 
 def inputs_of(definition, seed=0, device=DEVICE, **axes):
-    return build_inputs(BUILTINS[definition], axes, generator(seed, device))
+    return build_inputs(DEFINITIONS[definition], axes, generator(seed, device))
 
 
 def scores_of_any_size(rows, keys, size, dtype, scale=1.0, gain=1.0):
@@ -54,7 +55,7 @@ def faults(definition, actual, expected):
     An output that the definition lacks is held to STATISTIC if it is a log-sum-exp or scale in fp32, and else to the
     first output's tolerance.
     """
-    tolerances, found = [*BUILTINS[definition].signature.tolerances.values()], []
+    tolerances, found = [*DEFINITIONS[definition].signature.tolerances.values()], []
     for i, (got, wanted) in enumerate(zip(as_tuple(actual), as_tuple(expected), strict=True)):
         assert got.shape == wanted.shape
         unlisted = STATISTIC if got.dtype == torch.float32 and tolerances[0].element else tolerances[0]
