@@ -36,7 +36,7 @@ def moe_project_kernel(
     expert, first, rows = find_tile(tl.program_id(0) // column_tiles, tile_ends, offsets, experts, pairs, BLOCK_M)
     if rows > 0:
         row_mask, row = tl.arange(0, BLOCK_M)[:, None] < rows, first.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
-        first_column, expert = tl.program_id(0) % column_tiles * BLOCK_N, expert.to(tl.int64)
+        first_column = tl.program_id(0) % column_tiles * BLOCK_N
         column = first_column + tl.arange(0, BLOCK_N)
         w_row = column.to(tl.int64)
         if x is None:
@@ -45,15 +45,15 @@ def moe_project_kernel(
             a_rows = x + tl.load(part(workspace, source, tl.int32) + row, row_mask, 0).to(tl.int64) * x_stride
             if not INTERLEAVED:
                 w_row = w_row // 2 + w_row % 2 * (N // 2)
-        w_rows = w + expert * w_expert + w_row[:, None] * w_stride
-        w_scales = w_scale + expert * w_scale_expert + w_row[:, None] * w_scale_stride
+        w_rows = w + expert.to(tl.int64) * w_expert + w_row[:, None] * w_stride
+        w_scales = w_scale + expert.to(tl.int64) * w_scale_expert + w_row[:, None] * w_scale_stride
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(K, BLOCK_K)):
             k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
             weights = load_weights(w_rows, w_scales, column[:, None] < N, step, K, BLOCK_K)
             acc = tl.dot(tl.load(a_rows + k, row_mask & (k < K), 0.0), weights.T, acc)
         if bias is not None:
-            acc += tl.load(bias + expert * bias_stride + w_row, column < N, 0.0).to(tl.float32)[None, :]
+            acc += tl.load(bias + expert.to(tl.int64) * bias_stride + w_row, column < N, 0.0).to(tl.float32)[None, :]
         results = part(workspace, target, tl.bfloat16)
         if x is None:
             tl.store(results + row * N + column[None, :], acc, row_mask & (column[None, :] < N))
