@@ -8,6 +8,7 @@ from floorline.kernels.gdn_decode.op import gdn_decode
 from floorline.kernels.gdn_prefill.op import gdn_prefill
 from floorline.kernels.gemm.op import gemm
 from floorline.kernels.gqa_decode.op import gqa_decode
+from floorline.kernels.gqa_prefill.op import gqa_prefill
 from floorline.kernels.grouped_gemm_fp8_fp4.op import grouped_gemm_fp8_fp4
 from floorline.kernels.kv_cache.cache import Int8KVCache
 from floorline.kernels.kv_int8.op import dequantize_kv, quantize_kv
@@ -32,6 +33,7 @@ __all__ = [
     "gdn_prefill",
     "gemm",
     "gqa_decode",
+    "gqa_prefill",
     "grouped_gemm_fp8_fp4",
     "mixed_mla_decode",
     "moe",

@@ -18,7 +18,7 @@ from floorline.hardware.device import from_datasheet
 from floorline.kernels import planning, registry
 from floorline.kernels.attention.spec import CAUSAL, RAGGED
 from floorline.kernels.case_types import Prepared, build_inputs, case_of, meta_inputs
-from floorline.kernels.gqa_decode import cases as gqa_cases
+from floorline.kernels.gqa_decode import peers as gqa_peers
 from floorline.kernels.gqa_decode.spec import BY_LAST_PAGE
 from floorline.kernels.lengths import split
 from floorline.kernels.runtime.planned_call import record_calls
@@ -96,8 +96,10 @@ def test_a_definition_that_awaits_a_feature_names_it_whether_it_is_ours_or_a_fol
         (PAGES, {}),
         (LAST_PAGE, {}),
         (MODELS["gqa_decode_int8_h32_kv8_d128_ps64"], {}),
+        (MODELS["gqa_decode_fp8_h32_kv8_d128_ps16"], {}),
+        (MODELS["gqa_prefill_h32_kv8_d128_ps16"], {}),
     ],
-    ids=["causal", "packed", "packed after a prefix", "seq_lens", "last page", "INT8 pages"],
+    ids=["causal", "packed", "packed after a prefix", "seq_lens", "last page", "INT8 pages", "FP8 pages", "prefill"],
 )
 def test_our_kernel_agrees_with_the_reference(builtin, axes):
     case, inputs = case_of(builtin.signature), small_inputs(builtin, **axes)
@@ -125,7 +127,7 @@ def test_both_ways_to_end_a_sequence_mean_the_same_and_a_peer_gathers_just_those
     def peer(given):
         return Prepared(lambda: reference(**{name: given[name] for name in given.keys() - {"kv_last_page_len"}}))
 
-    prepared = gqa_cases._by_token(peer, inputs)
+    prepared = gqa_peers.by_token(peer, inputs)
     for seed in (0, 1):
         for name, value in small_inputs(LAST_PAGE, seed).items():
             inputs[name].copy_(value)
@@ -185,9 +187,10 @@ def test_the_commands_take_the_suite(tmp_path):
         done = floorline(command, tmp_path, "--suite", "models")
         assert done.returncode == 2 and "not both" in done.stderr
 
-    chosen = ("-k", "rmsnorm_qwen3_h128", "-k", "gqa_decode_fp8")
+    pending = [name for name, feature in needs.items() if feature][:1]
+    chosen = [word for name in ("rmsnorm_qwen3_h128", *pending) for word in ("-k", name)]
     done = floorline("bench", "--suite", "models", *chosen, "--check-only", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     records = {each.definition: each for each in store.read([tmp_path], print) if each.floorline.role == "ours"}
     assert records["rmsnorm_qwen3_h128"].evaluation.status == "PASSED"
-    assert "needs FP8 caches" in records["gqa_decode_fp8_h32_kv8_d128_ps16"].floorline.skipped
+    assert all(f"needs {needs[name]}" in records[name].floorline.skipped for name in pending)

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from support.kernels import BUILTINS, DEVICE, faults, generator, inputs_of, kernel
+from support.kv_caches import CACHES, LAYOUTS, by_hand, draw_call, ints, normal, options_for
 
 from floorline import ops
 from floorline.hardware.device import H100
@@ -22,77 +23,15 @@ STREAMING = [Plan("hopper", 16, 4, 2, programs=64), SORTED]
 DIRECT = [Plan("hopper", 16, 4, 1, programs=64), Plan("hopper", 32, 8, 1, programs=1, channels=32)]
 
 
-def normal(*shape, dtype=torch.bfloat16, seed=0):
-    return torch.randn(shape, generator=generator(seed), device=DEVICE).to(dtype)
-
-
-def ints(values, dtype=torch.int32):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
-
-
-def by_hand(q, keys, values, window=None, sink=None, sm_scale=None):
-    """Attend for one sequence in fp64, a query at a time: q [T, Hq, D], and its keys and values [N, Hkv, D]."""
-    q, keys, values = (t.double().cpu() for t in (q, keys, values))
-    output, lse = torch.zeros_like(q), torch.full(q.shape[:2], -math.inf, dtype=torch.float64)
-    for token in range(len(q)):
-        end = max(len(keys) - len(q) + token + 1, 0)
-        seen = slice(max(end - (window or end), 0), end)
-        for head in range(q.shape[1]):
-            kv_head = head // (q.shape[1] // keys.shape[1])
-            scores = keys[seen, kv_head] @ q[token, head] * (q.shape[2] ** -0.5 if sm_scale is None else sm_scale)
-            row_sum = scores.exp().sum() + (0 if sink is None else sink[head].double().exp().item())
-            if row_sum:
-                output[token, head], lse[token, head] = scores.exp() @ values[seen, kv_head] / row_sum, row_sum.log()
-    return output, lse
-
-
 def scenario(seed):
-    """Draw a way of calling the op, with NaN in every slot that must not be read, and what it should give."""
+    """Draw a way of calling the op, and what it should give."""
     rng = random.Random(seed)
-    layout, int8 = ("contiguous", "table", "packed")[seed % 3], seed % 2 == 1
-    dtype, index = rng.choice([torch.bfloat16, torch.float16]), rng.choice([torch.int32, torch.int64])
-    tokens, group, kv_heads = rng.choice([1, 1, 3, 8]), rng.choice([1, 3, 4]), rng.choice([1, 2])
-    size, per_block = rng.choice([64, 128, 128, 256, 40]), rng.random() < 0.7
     lengths = [rng.choice([0, 1, 2, 63, 64, 65]), rng.randint(100, 380), rng.randint(1, 380)]
-    page_size = 384 if layout == "contiguous" else rng.choice([64, 128] if int8 and per_block else [1, 5, 16])
-    each = -(-384 // page_size)
-    order = list(range(3 * each))
-    if layout != "contiguous":
-        rng.shuffle(order)
-    table = ints(order, torch.int64).view(3, each)
-    arguments = {
-        "q": normal(3, tokens, kv_heads * group, size, dtype=dtype, seed=seed),
-        "seq_lens": ints(lengths, index),
-        "window": rng.choice([None, None, 1, 70, 200]),
-        "sink": rng.choice([None, normal(kv_heads * group, dtype=torch.float32) + 2]),
-        "sm_scale": rng.choice([None, 0.07, -0.1]),
-    }
-    if layout == "table":
-        arguments["page_table"] = table.to(index)
-    if layout == "packed":
-        counts = [-(-length // page_size) for length in lengths]
-        arguments["kv_indptr"] = ints([0, *counts], index).cumsum(0).to(index)
-        arguments["kv_indices"] = torch.cat([row[:n] for row, n in zip(table, counts, strict=True)]).to(index)
-    valid = torch.zeros(3 * each, page_size, dtype=torch.bool, device=DEVICE)
-    valid[table] = (torch.arange(each * page_size, device=DEVICE) < ints(lengths)[:, None]).view(3, each, page_size)
-    real, scale_dtype = [], rng.choice([torch.bfloat16, torch.float16, torch.float32])
-    for i, side in enumerate("kv"):
-        stored = values = normal(3 * each, page_size, kv_heads, size, dtype=dtype, seed=seed + i + 100)
-        if int8:
-            stored = (48 * values.float()).round().clamp(-128, 127).to(torch.int8)
-            shape = (3 * each, page_size // 64, kv_heads, size) if per_block else (kv_heads, size)
-            scale = (normal(*shape, seed=i).sigmoid() / 24).to(scale_dtype)
-            values = stored * (scale.repeat_interleave(64, 1) if per_block else scale).double()
-            if per_block:
-                scale[~valid[:, ::64]] = math.nan
-            arguments[f"{side}_scale"] = scale
-        else:
-            stored[~valid] = math.nan
-        arguments[f"{side}_cache"] = stored
-        real.append(values[table].flatten(1, 2))
-    options = {name: arguments[name] for name in ("window", "sink", "sm_scale")}
-    rows = [by_hand(arguments["q"][b], real[0][b, :n], real[1][b, :n], **options) for b, n in enumerate(lengths)]
-    return arguments, tuple(map(torch.stack, zip(*rows, strict=True)))
+    tokens, size = rng.choice([1, 1, 3, 8]), rng.choice([64, 128, 128, 256, 40])
+    layout, kind = LAYOUTS[seed % 3], CACHES[seed // 3 % 3]
+    arguments, results = draw_call(rng, layout, kind, lengths, [tokens] * 3, size, options_for(seed))
+    arguments["q"] = arguments["q"].unflatten(0, (3, tokens))
+    return arguments, [each.unflatten(0, (3, tokens)) for each in results]
 
 
 def plans_for(arguments):
@@ -105,7 +44,7 @@ def plans_for(arguments):
     return [SPLIT, *STREAMING, *(DIRECT if planner.suits_direct(call.problem) else [])]
 
 
-@pytest.mark.parametrize("seed", range(24 if DEVICE.type == "cuda" else 12))
+@pytest.mark.parametrize("seed", range(99 if DEVICE.type == "cuda" else 13))
 def test_every_way_of_calling_matches_a_query_at_a_time(seed):
     arguments, (output, lse) = scenario(seed)
     for scope in (ops.use("reference"), *map(kernel, plans_for(arguments))):
@@ -113,7 +52,8 @@ def test_every_way_of_calling_matches_a_query_at_a_time(seed):
             got = ops.gqa_decode(**arguments, return_lse=True)
         assert not faults(PAGED, got[0], output)
         # An INT8 cache's query is rounded again, with the scales in it.
-        torch.testing.assert_close(got[1].double().cpu(), lse, rtol=0, atol=1e-2 if seed % 2 else 1e-4)
+        int8 = arguments["k_cache"].dtype == torch.int8
+        torch.testing.assert_close(got[1].double().cpu(), lse, rtol=0, atol=1e-2 if int8 else 1e-4)
 
 
 @pytest.mark.parametrize("definition", [DENSE, INT8, PAGED])
@@ -161,6 +101,23 @@ def test_every_code_is_unpacked_exactly():
     with kernel():
         got = ops.gqa_decode(normal(1, 2, 128), 0 * codes, codes, k_scale=ones, v_scale=ones)
     assert torch.equal(got.flatten(), codes.flatten().bfloat16())
+
+
+def test_every_fp8_code_is_unpacked_exactly():
+    codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(1, 1, 2, 128)
+    keys, values, one = (0 * codes).view(FP8.dtype), codes.view(FP8.dtype), torch.ones((), device=DEVICE)
+    with kernel():
+        got = ops.gqa_decode(normal(1, 2, 128), keys, values, k_scale=one, v_scale=one)
+    torch.testing.assert_close(got.flatten(), values.flatten().bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("softcap", [1e-3, 30, 1e9])
+def test_a_soft_cap_of_any_size_is_exact(softcap):
+    q, k = 9 * normal(1, 8, 64), normal(1, 1, 1, 64, seed=1)
+    with kernel():
+        lse = ops.gqa_decode(q, k, k, softcap=softcap, return_lse=True)[1]
+    wanted = softcap * (q.double() @ k.double().flatten() / 8 / softcap).tanh()
+    torch.testing.assert_close(lse.double(), wanted, rtol=1e-5, atol=1e-5 * min(softcap, 1))
 
 
 def test_scores_far_apart_do_not_overflow():
@@ -241,6 +198,7 @@ def test_splits_fill_the_gpu_and_no_more():
 
 
 CODES, SCALE = torch.zeros(2, 96, 2, 64, dtype=torch.int8), torch.ones(2, 64)
+FP8 = CODES.view(torch.float8_e4m3fn)
 
 
 @pytest.mark.parametrize(
@@ -258,6 +216,10 @@ CODES, SCALE = torch.zeros(2, 96, 2, 64, dtype=torch.int8), torch.ones(2, 64)
         ({"kv_indptr": torch.zeros(3).int()}, "kv_indptr: kv_indptr and kv_indices go together"),
         ({"kv_indices": torch.zeros(3).int(), "page_table": torch.zeros(2, 1).int()}, "page_table: give either"),
         ({"page_table": torch.zeros(1, 2**25).int().expand(2, -1)}, "k_cache: a sequence may span"),
+        ({"k_cache": FP8, "v_cache": FP8}, "k_cache: dtype float8_e4m3fn needs k_scale and v_scale"),
+        ({"k_cache": FP8, "v_cache": FP8, "k_scale": SCALE, "v_scale": SCALE}, r"k_scale: shape must be \[2\]"),
+        ({"first_key": torch.zeros(3).int()}, r"first_key: shape must be \[2\]"),
+        ({"softcap": 0}, "softcap: must be None or positive"),
         ({"window": 0}, "window: must be"),
         ({"sm_scale": math.nan}, "sm_scale: must be finite"),
     ],

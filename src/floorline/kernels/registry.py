@@ -13,6 +13,7 @@ FAMILIES = (
     "gdn_prefill",
     "gemm",
     "gqa_decode",
+    "gqa_prefill",
     "grouped_gemm_fp8_fp4",
     "kv_int8",
     "moe",

@@ -20,9 +20,18 @@ def _gqa(definition, size=64, **more):
     return build
 
 
+def _fp8(length, seed, device):
+    inputs = _gqa(GQA, softcap=20.0)(length, seed, device)
+    inputs |= {name: inputs[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}
+    scales = {name: torch.tensor([0.5, 1.5], device=device) for name in ("k_scale", "v_scale")}
+    return inputs | scales | {"first_key": inputs["seq_lens"] // 3}
+
+
+ANY_STRIDE = (("k_scale", "contiguous"), ("v_scale", "contiguous"))
 EXAMPLES = (
     Example("gqa_decode", ops.gqa_decode, GQA, _gqa(GQA), length=2),
     Example("gqa_decode-portable", ops.gqa_decode, GQA, _gqa(GQA, size=40, window=200), length=2),
     Example("gqa_decode-int8", ops.gqa_decode, GQA_INT8, _gqa(GQA_INT8), length=2),
+    Example("gqa_decode-fp8", ops.gqa_decode, GQA, _fp8, length=2, lenient=ANY_STRIDE),
     Example("gqa_decode-paged", ops.gqa_decode, GQA_PAGED, _gqa(GQA_PAGED, return_lse=True), length=2),
 )

@@ -1,1 +1,1 @@
-"""Decode attention with grouped heads, over 16-bit and INT8 caches."""
+"""Decode attention with grouped heads, over 16-bit, INT8 and FP8 caches."""

@@ -3,11 +3,14 @@
 
 `page_table` is the op's `page_table` or its `kv_indices`, and PAGE is the page size, or 0 for a contiguous cache.
 A stride is named by tensor and axis: `k_p`, `k_t` and `k_h` are K's by page, token and head, and `ks_p` its scales'.
+An FP8 cache arrives as uint8. `scale` and `softcap` are in base 2.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -16,6 +19,7 @@ from floorline.kernels.kv_int8.quant_math import largest, saturate
 from floorline.kernels.parts.softmax import LOG2_E, split_range
 from floorline.kernels.parts.split_kv import SplitMerge, store_result
 from floorline.kernels.planning import ceil_div
+from floorline.kernels.runtime.tensor_meta import TensorMeta
 
 VARYING = ("table_stride", "lse_stride", "capacity", "num_pages", "window", "scale_block")  # not specialised on
 ROUNDING = tl.constexpr(1 / 32)  # how far codes and rounded probs may lift a mean above its values, as a share of it
@@ -49,28 +53,47 @@ def batch_size(ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, 
 
 
 @triton.jit
-def _load_clamped(address, least, most):
+def load_clamped(address, least, most):
     return tl.minimum(tl.maximum(tl.load(address), least), most).to(tl.int32)
 
 
 @triton.jit
-def kv_bounds(
-    sequence, seq_lens, kv_indptr, table_stride, capacity, window, workspace,
-    TOKENS: tl.constexpr, PAGE: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
-    """Return the sequence's offset in the page table, its length, the first key in any window, and this split's range.
+def sequence_bounds(sequence, seq_lens, kv_indptr, table_stride, capacity, PAGE: tl.constexpr):
+    """Return the sequence's offset in the page table, and its length.
 
-    `capacity` bounds a sequence's keys or, with `kv_indptr`, the page numbers of all. Without a `workspace` there
-    is one split, and no division.
+    `capacity` bounds a sequence's keys or, with `kv_indptr`, the page numbers of all.
     """
     if kv_indptr is None:
         offset, length = sequence * table_stride, capacity
     else:
-        offset = _load_clamped(kv_indptr + sequence, 0, capacity)
-        length = (_load_clamped(kv_indptr + sequence + 1, offset, capacity) - offset) * PAGE
+        offset = load_clamped(kv_indptr + sequence, 0, capacity)
+        length = (load_clamped(kv_indptr + sequence + 1, offset, capacity) - offset) * PAGE
     if seq_lens is not None:
-        length = _load_clamped(seq_lens + sequence, 0, length)
-    first = length * 0 if window is None else tl.maximum(length - TOKENS + 1 - window, 0)
+        length = load_clamped(seq_lens + sequence, 0, length)
+    return offset, length
+
+
+@triton.jit
+def visible_range(sequence, oldest_query, end, window, first_key):
+    """Return the range of keys before `end` that the queries from position `oldest_query` on may see, or 0 and 0."""
+    first = end * 0 if window is None else tl.maximum(oldest_query + 1, window) - window
+    if first_key is not None:
+        first = load_clamped(first_key + sequence, first, end)
+        first, end = tl.where(first < end, first, 0), tl.where(first < end, end, 0)
+    return first, end
+
+
+@triton.jit
+def kv_bounds(
+    sequence, seq_lens, kv_indptr, first_key, table_stride, capacity, window, workspace,
+    TOKENS: tl.constexpr, PAGE: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Return the sequence's offset in the page table, its length, its first visible key, and this split's range.
+
+    Without a `workspace` there is one split, and no division.
+    """
+    offset, length = sequence_bounds(sequence, seq_lens, kv_indptr, table_stride, capacity, PAGE)
+    first, length = visible_range(sequence, length - TOKENS, length, window, first_key)
     if workspace is None:
         low, high = first // STEP * STEP, length
     else:
@@ -107,9 +130,23 @@ def page_offset(position, PAGE: tl.constexpr):
 
 
 @triton.jit
-def causal_mask(position, token, length, window, TOKENS: tl.constexpr):
-    distance = length - TOKENS + token - position
+def causal_mask(position, query_position, window):
+    distance = query_position - position
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+
+
+@triton.jit
+def scaled_scores(products, scale, softcap):
+    """Return the scores in base 2, under a `softcap` in base 2 if there is one.
+
+    `tanh.approx` is off by 2^-11 of the cap, which is 2% of a prob at a cap of 50. This is within 2^-20 of the score.
+    """
+    scores = products * scale
+    if softcap is not None:
+        x = scores * (1 / softcap)
+        series = scores * (1 + x * x * (-1 / 3 + x * x * (2 / 15)))
+        scores = tl.where(tl.abs(x) < 0.125, series, softcap - 2 * softcap / (tl.exp2(x * (2 * LOG2_E)) + 1))
+    return scores
 
 
 @triton.jit
@@ -128,43 +165,68 @@ def finish_int8(acc, row_max, row_sum, lost_tokens, TYPE: tl.constexpr):
 
 
 @triton.jit
+def within_range(result, TYPE: tl.constexpr):
+    """Clamp a result that only rounding took beyond the range of fp16."""
+    if TYPE.is_fp16():
+        result = saturate(result, tl.abs(result) * (1 - ROUNDING), largest(TYPE))
+    return result
+
+
+@triton.jit
 def store_tile(
     result, row_lse, sequence, row, channel, output, o_b, lse, lse_stride, workspace, ROWS: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr, SIZE: tl.constexpr, LSE_UNIT: tl.constexpr,
 ):  # fmt: skip
     _, _, token, head = tile_coords(row, ROWS, KV_HEADS, GROUP, TOKENS)
-    if output.dtype.element_ty == tl.float16:
-        result = saturate(result, tl.abs(result) * (1 - ROUNDING), largest(tl.float16))
+    result = within_range(result, output.dtype.element_ty)
     store_result(
         result, row_lse, sequence, batch_size(ROWS, KV_HEADS, GROUP, TOKENS), token * (KV_HEADS * GROUP) + head,
         token < TOKENS, channel, (output, o_b, lse_stride), TOKENS * KV_HEADS * GROUP, SIZE, LSE_UNIT, workspace, lse,
     )  # fmt: skip
 
 
-def _lse_unit(args: Args) -> float:
+def lse_unit(args: Args) -> float:
     return 1.0 if args.lse_base2 or not args.lse else math.log(2)
 
 
 def split_merge(problem: Problem, args: Args, num_splits: int) -> SplitMerge:
     queries = problem.kv_heads * problem.rows
-    return SplitMerge(args.workspace, args.output, problem.length, queries, num_splits, args.lse, _lse_unit(args))
+    return SplitMerge(args.workspace, args.output, problem.length, queries, num_splits, args.lse, lse_unit(args))
+
+
+def _scale_strides(scale: TensorMeta | None) -> tuple[int, ...]:
+    """Return a scale's strides by page, block and head. Each is 0 where one scale serves them all."""
+    if scale and len(scale.shape) > 1:
+        return (0, 0, *scale.strides)[-4:-1]
+    return 0, 0, scale.strides[0] if scale and math.prod(scale.shape) > 1 else 0
+
+
+def cache_arguments(args: Args, batch: int) -> tuple[Any, ...]:
+    """Return the parameters from `k_cache` to `PAGE`, with which every kernel over a KV cache starts."""
+    k, v, k_scale, table = args.k_cache, args.v_cache, args.k_scale, args.page_table
+    if k.dtype == torch.float8_e4m3fn:  # Triton refuses even a pointer to FP8 on SM80
+        k, v = (dataclasses.replace(cache, dtype=torch.uint8) for cache in (k, v))
+    (num_pages, page_size, kv_heads, size), numbers = k.shape, table or args.kv_indices
+    capacity = args.kv_indices.shape[0] if args.kv_indices else page_size * (table.shape[1] if table else 1)
+    table_stride = table.strides[0] if table else capacity // max(1, batch)  # with `kv_indptr`, the mean
+    # The tokens that share scales, or 0 if all do.
+    scale_block = ceil_div(page_size, max(1, k_scale.shape[1])) if k_scale and len(k_scale.shape) == 4 else 0
+    return (
+        *(k, v, k_scale, args.v_scale, args.seq_lens, numbers, args.kv_indptr, args.first_key, args.dropped, args.sink),
+        *(*k.strides[:3], *v.strides[:3], *_scale_strides(k_scale), *_scale_strides(args.v_scale)),
+        *(table_stride, capacity, num_pages, args.window, scale_block),
+        (size**-0.5 if args.sm_scale is None else float(args.sm_scale)) * LOG2_E.value,
+        None if args.softcap is None else float(args.softcap) * LOG2_E.value,
+        *(kv_heads, args.q.shape[-2] // kv_heads, size, page_size if numbers else 0),
+    )
 
 
 def arguments(problem: Problem, args: Args, num_splits: int) -> tuple[Any, ...]:
-    """Return the kernels' parameters from `q` to `ROWS`."""
-    q, k, v, k_scale, table = args.q, args.k_cache, args.v_cache, args.k_scale, args.page_table
-    tokens, (num_pages, page_size) = q.shape[1] if len(q.shape) == 4 else 1, k.shape[:2]
-    capacity = args.kv_indices.shape[0] if args.kv_indices else page_size * (table.shape[1] if table else 1)
-    table_stride = table.strides[0] if table else capacity // max(1, q.shape[0])  # with `kv_indptr`, the mean
-    # The tokens that share scales. For scales [Hkv, D] it is 0, as are their strides by page and block.
-    scale_block = ceil_div(page_size, max(1, k_scale.shape[1])) if k_scale and len(k_scale.shape) == 4 else 0
-    ks, vs = ((0, 0, *scale.strides)[-4:-1] if scale else (0, 0, 0) for scale in (k_scale, args.v_scale))
+    """Return the decode kernels' parameters from `k_cache` to `ROWS`."""
+    q = args.q
     return (
-        *(q, k, v, k_scale, args.v_scale, args.seq_lens, table or args.kv_indices, args.kv_indptr, args.sink),
-        *(args.output, args.lse, args.workspace if num_splits > 1 else None),
-        *(q.strides[0], q.strides[1], q.strides[-2], *k.strides[:3], *v.strides[:3], *ks, *vs, args.output.strides[0]),
-        *(table_stride, args.lse.strides[0] if args.lse else 0, capacity, num_pages, args.window, scale_block),
-        (problem.head_size**-0.5 if args.sm_scale is None else float(args.sm_scale)) * LOG2_E.value,
-        *(problem.kv_heads, problem.rows // tokens, tokens, problem.head_size, page_size if problem.paged else 0),
-        *(_lse_unit(args), tile_rows(problem)),
+        *cache_arguments(args, q.shape[0]),
+        *(q, args.output, args.lse, args.workspace if num_splits > 1 else None),
+        *(q.strides[0], q.strides[1], q.strides[-2], args.output.strides[0], args.lse.strides[0] if args.lse else 0),
+        *(q.shape[1] if len(q.shape) == 4 else 1, lse_unit(args), tile_rows(problem)),
     )

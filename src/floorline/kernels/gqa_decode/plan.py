@@ -35,10 +35,12 @@ class Args(Arguments[T]):
     kv_indices: T | None
     sink: T | None
     dropped: T | None
+    first_key: T | None
     output: T
     lse: T | None
     sm_scale: float | None
     window: int | None
+    softcap: float | None
     return_lse: bool
     lse_base2: bool
 
@@ -53,6 +55,7 @@ class Problem:
     paged: bool
     int8: bool
     aligned: bool  # the addresses and strides of the caches and their scales are divisible by 16
+    fp8: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,7 @@ def _direct(problem: Problem, device: Device) -> Plan | None:
 
 
 def default(problem: Problem, device: Device) -> Plan:
-    if not (device.sm == (9, 0) and problem.aligned and problem.head_size in (64, 128, 256)):
+    if problem.fp8 or not (device.sm == (9, 0) and problem.aligned and problem.head_size in (64, 128, 256)):
         return portable(problem, device)
     if direct := _direct(problem, device):
         return direct

@@ -51,10 +51,10 @@ def flops(keys: int, queries: int, head_dim: int) -> int:
     return 4 * keys * queries * head_dim
 
 
-def _problems(n: Axes, paged: bool, int8: bool) -> list[Problem]:
+def _problems(n: Axes, paged: bool, int8: bool, fp8: bool = False) -> list[Problem]:
     keys = n["kv_len"] if "kv_len" in n else ceil_div(n["num_kv_indices"], max(n["batch_size"], 1)) * n["page_size"]
     sizes = (next_power_of_2(keys), n["num_kv_heads"], n["num_qo_heads"] // max(n["num_kv_heads"], 1), n["head_dim"])
-    return [Problem(n["batch_size"], *sizes, paged, int8, aligned) for aligned in (True, False)]
+    return [Problem(n["batch_size"], *sizes, paged, int8, aligned, fp8) for aligned in (True, False)]
 
 
 CONTIGUOUS = Signature(
@@ -112,6 +112,11 @@ PAGED = Signature(
 )
 
 
+def page_axes(batch: int, keys: int, page_size: int) -> dict[str, int]:
+    pages = ceil_div(keys, page_size)
+    return {"batch_size": batch, "num_pages": pages, "len_indptr": batch + 1, "num_kv_indices": pages}
+
+
 def _full_pages(n: Axes) -> int:
     """Count the pages that are read whole. The axes do not tell how much of each sequence's last one is."""
     return max(n["num_kv_indices"] - n["batch_size"], 0)
@@ -152,6 +157,21 @@ PAGED_INT8 = replace(
     # The scaled query is rounded to bf16, which moves each score by about 2e-3.
     tolerances={"output": _TOLERANCE, "lse": Tolerance(element=4e-3, row=4e-3)},
 )
+PAGED_FP8 = replace(
+    BY_LENGTH,
+    name="gqa_paged_decode_fp8",
+    label="gqa_decode, paged FP8",
+    inputs=(
+        BY_LENGTH.inputs[0],
+        *(replace(cache, dtypes=("float8_e4m3fn",), like=None) for cache in BY_LENGTH.inputs[1:3]),
+        *(
+            Argument(f"{side}_scale", ("num_kv_heads",), FLOAT_DTYPES[::-1], "Multiplies each head.", structured=True)
+            for side in "kv"
+        ),
+        *BY_LENGTH.inputs[3:],
+    ),
+    problems=lambda n: _problems(n, paged=True, int8=False, fp8=True),
+)
 
 _LLAMA = {"num_qo_heads": 32, "num_kv_heads": 8, "head_dim": 128}
 _CONTEXTS = {1: (1024, 4096, 16384, 131072), 8: (4096,), 16: (1024, 4096), 64: (1024, 4096)}  # by batch size
@@ -175,7 +195,7 @@ _CAPTURES = {
     ),
 }  # fmt: skip
 
-SIGNATURES = (CONTIGUOUS, INT8, PAGED, BY_LAST_PAGE, BY_LENGTH, PAGED_INT8)
+SIGNATURES = (CONTIGUOUS, INT8, PAGED, BY_LAST_PAGE, BY_LENGTH, PAGED_INT8, PAGED_FP8)
 BUILTINS = (
     Builtin(
         "gqa_decode_h32_kv8_d128",

@@ -25,5 +25,5 @@ def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     else:
         stages, longest_first = max(2, plan.stages), plan.longest_first and bool(args.seq_lens or args.kv_indptr)
         grid = (programs, num_splits, 1)
-        attend = Launch(gqa_stream_kernel, grid, (*common, stages, longest_first, args.dropped), options)
+        attend = Launch(gqa_stream_kernel, grid, (*common, stages, longest_first), options)
     return [attend, pdl_merge_launch(split_merge(problem, args, num_splits))] if num_splits > 1 else [attend]

@@ -127,11 +127,12 @@ def _scheduling_fence(count):
 
 @jit(do_not_specialize=addressing.VARYING)
 def gqa_direct_kernel(
-    q, k_cache, v_cache, k_scale, v_scale, seq_lens, page_table, kv_indptr, sink, output, lse, workspace,
-    q_b, q_t, q_h, k_p, k_t, k_h, v_p, v_t, v_h, ks_p, ks_t, ks_h, vs_p, vs_t, vs_h, o_b,
-    table_stride, lse_stride, capacity, num_pages, window, scale_block, scale,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr,
-    LSE_UNIT: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr, CHANNELS: gl.constexpr,
+    k_cache, v_cache, k_scale, v_scale, seq_lens, page_table, kv_indptr, first_key, dropped, sink,
+    k_p, k_t, k_h, v_p, v_t, v_h, ks_p, ks_t, ks_h, vs_p, vs_t, vs_h,
+    table_stride, capacity, num_pages, window, scale_block, scale, softcap,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr,
+    q, output, lse, workspace, q_b, q_t, q_h, o_b, lse_stride,
+    TOKENS: gl.constexpr, LSE_UNIT: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr, CHANNELS: gl.constexpr,
 ):  # fmt: skip
     """Attend in steps that give each warp KEYS keys. A CTA takes CHANNELS channels of the values."""
     WARPS: gl.constexpr = gl.num_warps()
@@ -152,7 +153,7 @@ def gqa_direct_kernel(
         _key_indices(WARPS, KEYS, gl.SliceLayout(1, gl.SliceLayout(3, V))),
     )
     table_offset, length, first, low, high = addressing.kv_bounds(
-        sequence, seq_lens, kv_indptr, table_stride, capacity, window, None, TOKENS, PAGE, KEYS
+        sequence, seq_lens, kv_indptr, first_key, table_stride, capacity, window, None, TOKENS, PAGE, KEYS
     )
     split_offset, stride, no_page = 0, STEP, -1
     if workspace is not None:  # splits interleave their steps, so their first keys do not wait for the length
@@ -188,11 +189,11 @@ def gqa_direct_kernel(
         if TOKENS > 1:
             position = start + arange_3d(WARPS, 0, SCORES) * KEYS + arange_3d(KEYS, 1, SCORES)
             _, _, column_token, _ = tile_coords(arange_3d(QUERIES, 2, SCORES), ROWS, KV_HEADS, GROUP, TOKENS)
-            mask = mask & addressing.causal_mask(position, column_token, length, window, TOKENS)
+            mask = mask & addressing.causal_mask(position, length - TOKENS + column_token, window)
         next_start = start + stride
         if next_start < high:
             page = _load_pages(kv, next_start, key, PAGE)
-        scores = gl.where(mask, _mma_qk(k, q_tile, SCORES) * scale, -math.inf)
+        scores = gl.where(mask, addressing.scaled_scores(_mma_qk(k, q_tile, SCORES), scale, softcap), -math.inf)
         row_max, shift, alpha = update_max(row_max, gl.max(scores, 1))
         probs = gl.exp2(scores - shift[:, None, :])
         row_sum = row_sum * alpha[:, None, :] + probs

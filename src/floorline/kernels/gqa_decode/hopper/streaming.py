@@ -71,12 +71,13 @@ def _even_columns(tile):
 
 @jit(do_not_specialize=addressing.VARYING)
 def gqa_stream_kernel(
-    q, k_cache, v_cache, k_scale, v_scale, seq_lens, page_table, kv_indptr, sink, output, lse, workspace,
-    q_b, q_t, q_h, k_p, k_t, k_h, v_p, v_t, v_h, ks_p, ks_t, ks_h, vs_p, vs_t, vs_h, o_b,
-    table_stride, lse_stride, capacity, num_pages, window, scale_block, scale,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr,
-    LSE_UNIT: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, SORTED: gl.constexpr,
-    dropped,
+    k_cache, v_cache, k_scale, v_scale, seq_lens, page_table, kv_indptr, first_key, dropped, sink,
+    k_p, k_t, k_h, v_p, v_t, v_h, ks_p, ks_t, ks_h, vs_p, vs_t, vs_h,
+    table_stride, capacity, num_pages, window, scale_block, scale, softcap,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr,
+    q, output, lse, workspace, q_b, q_t, q_h, o_b, lse_stride,
+    TOKENS: gl.constexpr, LSE_UNIT: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr,
+    SORTED: gl.constexpr,
 ):  # fmt: skip
     """Attend in steps that give each warp KEYS keys. SORTED starts the longest sequences first."""
     WARPS: gl.constexpr = gl.num_warps()
@@ -99,7 +100,7 @@ def gqa_stream_kernel(
         batch = addressing.batch_size(ROWS, KV_HEADS, GROUP, TOKENS)
         sequence = common.longest_first(sequence, batch, seq_lens, kv_indptr)
     table_offset, length, first, low, high = addressing.kv_bounds(
-        sequence, seq_lens, kv_indptr, table_stride, capacity, window, workspace, TOKENS, PAGE, KEYS
+        sequence, seq_lens, kv_indptr, first_key, table_stride, capacity, window, workspace, TOKENS, PAGE, KEYS
     )
     lost_tokens = 0 if dropped is None else gl.load(dropped + sequence)  # early, and not waited for until the end
     key, no_page = arange_3d(WARPS, 0, COPY) * KEYS + arange_3d(KEYS, 1, COPY), -1
@@ -173,8 +174,8 @@ def gqa_stream_kernel(
         mask = is_valid(mask_page, num_pages)
         if TOKENS > 1:
             _, _, column_token, _ = tile_coords(arange_3d(ROWS, 2, MMA) // COPIES, ROWS, KV_HEADS, GROUP, TOKENS)
-            mask = mask & addressing.causal_mask(position, column_token, length, window, TOKENS)
-        scores = gl.where(mask, scores * scale, -math.inf)
+            mask = mask & addressing.causal_mask(position, length - TOKENS + column_token, window)
+        scores = gl.where(mask, addressing.scaled_scores(scores, scale, softcap), -math.inf)
         row_max, shift, alpha = update_max(row_max, gl.max(scores, 1))
         probs, alpha = gl.exp2(scores - shift[:, None, :]), alpha[:, None, :]
         if INT8:

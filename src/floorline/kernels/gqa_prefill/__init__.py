@@ -1,0 +1,1 @@
+"""Causal attention of packed new tokens over a KV cache: chunked prefill, and prefill after a cached prefix."""
