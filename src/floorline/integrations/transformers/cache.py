@@ -18,10 +18,11 @@ from floorline.integrations.transformers.masks import MaskReader
 # take more than 16 bits a token would.
 _MIN_INT8_WINDOW = 320
 _PEFT_PREPARE = "base_model_prepare_inputs_for_generation"
+_SDPA = ("sdpa", "floorline")  # ours hands an `Int8Cache`'s keys on to `sdpa`
 _SERVED = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-def _unwrap(model: object) -> PreTrainedModel:
+def unwrap(model: object) -> PreTrainedModel:
     """Return the outermost transformers model in `model`, which `torch.compile` or PEFT may have wrapped."""
     for module in model.modules() if isinstance(model, torch.nn.Module) else ():
         if isinstance(module, PreTrainedModel):
@@ -81,7 +82,7 @@ class Int8Cache(Cache):
     """
 
     def __init__(self, model: torch.nn.Module, *, capacity: int = 256) -> None:
-        inner = _unwrap(model)
+        inner = unwrap(model)
         if type(capacity) is not int or capacity < 1:
             raise ValueError(f"capacity: must be a whole number, at least 1, got {capacity!r}")
         if reason := _unsupported_reason(model, inner):
@@ -89,7 +90,7 @@ class Int8Cache(Cache):
         config = inner.config.get_text_config(decoder=True)
         kinds, options = get_layer_types_and_kwargs(config)
         # A dummy layer may attend to an earlier layer's keys, which must then be tensors.
-        lazy, masks = config._attn_implementation == "sdpa" and "dummy" not in kinds, MaskReader()
+        lazy, masks = config._attn_implementation in _SDPA and "dummy" not in kinds, MaskReader()
 
         def layer(kind: str, sliding_window: int | None = None) -> Layer | DummyLayer:
             if kind == "dummy":

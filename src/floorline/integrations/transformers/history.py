@@ -51,9 +51,30 @@ class Int8History:
     def length(self) -> int:
         return self.first + self.held.shape[1]
 
-    def read(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Add new tokens, and return the keys and values that their queries can see: the earlier ones dequantised."""
-        return self._read(k, v, keep_all(self._visible(len(k)), k.shape[2]))
+    @property
+    def room(self) -> int:
+        """The tokens that every sequence can still take without a new store."""
+        return 0 if self.store is None else self.store.capacity - int(self.counts.max())
+
+    def reserve(self, tokens: int, spare: int) -> None:
+        """Make room for `tokens`. A store that has to be made gets room for `spare` more, unless its window is less."""
+        if self.room < tokens:
+            self.least_capacity = max(self.least_capacity, self.length + tokens + spare)
+            if self.store is not None:
+                self._resize(tokens)
+
+    def count_step(self) -> None:
+        """Count a token of each sequence that the caller has appended to `store` itself, as a graph does."""
+        self.held, self.counts = np.concatenate([self.held, np.ones((len(self.held), 1), bool)], 1), self.counts + 1
+        self._finish_step()
+
+    def read(self, k: Tensor, v: Tensor, real: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """Add new tokens, and return the keys and values that their queries can see: the earlier ones dequantised.
+
+        `real`, [batch, tokens] bool, is false at padding, which is not kept.
+        """
+        reading = keep_all(self._visible(len(k)), k.shape[2])
+        return self._read(k, v, reading if real is None else reading._replace(real=real))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
         """Add new tokens, and return what `sdpa` gives over them and the earlier ones."""
