@@ -108,7 +108,7 @@ HEAD_INPUTS = [meta(8, *shape) for shape in ((64, 64), (64, 1), (64, 1), (1, 64)
         (lambda: norm(TOKENS, GAIN), "rmsnorm", ""),
         (lambda: TOKENS / ((TOKENS * TOKENS).mean(-1, keepdim=True) + 1e-6).sqrt() * GAIN, "rmsnorm", ""),
         (lambda: (F.rms_norm(s := TOKENS + TOKENS.view(2048, 4096), [4096], GAIN), s), "rmsnorm", ""),
-        (lambda: norm(TOKENS, 1 + GAIN), "rmsnorm", "with 1 + weight as its weight"),
+        (lambda: norm(TOKENS, 1 + GAIN), "rmsnorm", "with weight_offset=1"),
         (lambda: norm(TOKENS, GAIN).relu(), "rmsnorm", "leaves out relu"),
         (lambda: norm(TOKENS - TOKENS.mean(-1, keepdim=True), GAIN), None, ""),
         (lambda: norm(TOKEN, GAIN) @ W.T, "rmsnorm_gemv", ""),

@@ -164,3 +164,42 @@ def test_one_token_with_a_whole_tile_of_weights():
     with kernel():
         assert torch.equal(ops.rmsnorm_gemv(x, x[0], weights, 0.0), x)
         torch.testing.assert_close(ops.swiglu_gemv(x, weights, weights), torch.nn.functional.silu(x))
+
+
+@BOTH
+@TOKENS
+def test_separate_matrices_with_biases_and_a_gain_of_one_plus_the_weight(running, tokens):
+    inputs = {name: tensor.bfloat16() for name, tensor in inputs_of(NORM, M=tokens, **SMALL).items()}
+    x, g, sizes = inputs["x"], inputs["g"], [37, 0, 32, 11]
+    bias = torch.linspace(-2, 2, SMALL["N"], device=DEVICE).bfloat16()
+    bias[37:69] = 0
+    matrices = [fenced(part)[0] if len(part) else part for part in inputs["W"].split(sizes)]
+    biases = [fenced(part)[0] if part.any() else None for part in bias.split(sizes)]
+    with running():
+        got = ops.rmsnorm_gemv(x, g, matrices, bias=biases, weight_offset=1.0)
+    assert not faults(NORM, got, in_fp64(inputs | {"g": g.double() + 1}) + bias)
+
+
+@BOTH
+@TOKENS
+def test_swiglu_of_normalised_tokens(running, tokens):
+    inputs, g = inputs_of(GATED, M=tokens, **SMALL), inputs_of(NORM, M=1, **SMALL)["g"]
+    normalised = F.rms_norm(inputs["xh"].double(), g.shape, g.double() + 1, 0.5)
+    with running():
+        got = ops.swiglu_gemv(**inputs, g=g, eps=0.5, weight_offset=1.0)
+    assert not faults(GATED, got, in_fp64(inputs | {"xh": normalised}))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, w: ops.rmsnorm_gemv(x, x[0], [w] * 5), "W: must be 1 to 4 matrices, got 5"),
+        (lambda x, w: ops.rmsnorm_gemv(x, x[0], [w, w], bias=w[0]), "bias: must have an entry for each of W's 2"),
+        (lambda x, w: ops.rmsnorm_gemv(x, x[0], [w, w[:, :4]]), r"W1: shape must be \[N, 8\]"),
+        (lambda x, w: ops.rmsnorm_gemv(x, x[0], [w, w], bias=[None, w[0]]), r"bias1: shape must be \[4\]"),
+        (lambda x, w: ops.swiglu_gemv(x, w, w, weight_offset=1.0), "g: is None"),
+    ],
+)
+def test_bad_options_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(*(torch.ones(rows, 8, dtype=torch.float16, device=DEVICE) for rows in (1, 4)))

@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.examples.gemm import GEMM
 from support.kernels import DEVICE, faults, fenced, generator, inputs_of, kernel
 
@@ -162,3 +163,44 @@ def test_the_check_rejects_plausible_wrong_kernels():
     assert not faults(GEMM, right.bfloat16(), right)
     assert faults(GEMM, reference.gemm(A=a[:, :-1], B=b[:, :-1]), right)
     assert faults(GEMM, summed_in_bf16, right)
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        None,
+        POINTER_TILES[0],
+        dataclasses.replace(POINTER_TILES[0], splits=2),
+        pytest.param(TMA_TILES[0], marks=needs_tma),
+    ],
+    ids=["reference", "pointers", "split", "tma"],
+)
+def test_a_bias_and_a_residual_in_place_under_leading_dimensions(chosen):
+    a, b, bias, residual = (integers(*size, torch.bfloat16, 3) for size in ((21, 72), (40, 72), (1, 40), (21, 40)))
+    a, residual = a.view(3, 7, 72), residual.view(3, 7, 40)
+    wanted = F.linear(a.double(), b.double(), bias[0].double()) + residual
+    with kernel(chosen) if chosen else ops.use("reference"):
+        assert ops.gemm(a, b, bias=bias[0], residual=residual, out=residual) is residual
+    assert torch.equal(residual, wanted.to(a.dtype))
+
+
+@pytest.mark.parametrize("view", [lambda t: t[0, 0], lambda t: t[:, -1:], lambda t: t[:, :0], lambda t: t[None]])
+def test_leading_dimensions_as_in_linear(view):
+    a, b = view(integers(12, 24, torch.float16, 1).view(3, 4, 24)), integers(8, 24, torch.float16, 2)
+    with kernel():
+        assert torch.equal(ops.gemm(a, b), F.linear(a.double(), b.double()).half())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda a, b: ops.gemm(a[:, :2], b), "A: rows must be evenly spaced"),
+        (lambda a, b: ops.gemm(a[0, 0, 0], b), r"A: shape must be \[K\]"),
+        (lambda a, b: ops.gemm(a, b, bias=b[0, :4]), r"bias: shape must be \[8\]"),
+        (lambda a, b: ops.gemm(a, b, residual=a[0]), r"residual: shape must be \[3, 4, 8\]"),
+        (lambda a, b: ops.gemm(a[0, :2], b, residual=a[1, :2], out=a[1, 1:3]), "out: shares memory with residual"),
+    ],
+)
+def test_bad_calls(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(integers(12, 8, torch.float16, 1).view(3, 4, 8), integers(8, 8, torch.float16, 2))

@@ -139,3 +139,11 @@ def test_the_check_rejects_plausible_wrong_kernels():
     assert not faults(FUSED_NORM, right.bfloat16(), right)
     for name, wrong in mistakes.items():
         assert faults(FUSED_NORM, wrong.bfloat16(), right), name
+
+
+@BOTH
+def test_the_weight_s_offset_is_added_in_fp32(running):
+    x, weight = normal(3, 200, dtype=torch.float32), normal(200) / 512  # 1 + weight would round in bf16
+    with running():
+        got = ops.rmsnorm(x, weight, weight_offset=1.0)
+    torch.testing.assert_close(got, in_fp64(x, weight.double() + 1).float())

@@ -7,7 +7,7 @@ PATTERNS = (
         "rmsnorm_gemv",
         "linear(rms_norm(x))",
         lambda sizes: sizes["linear"].rows <= 16,
-        extras={"weight offset": "with 1 + weight as the norm's weight"},
+        extras={"weight offset": "with weight_offset=1"},
     ),
     Pattern("swiglu_gemv", "mul(silu(linear(x)), linear(x))", lambda sizes: sizes["linear"].rows <= 32),
 )

@@ -12,15 +12,31 @@ class RmsnormArgs(Arguments[T]):
     x: T
     g: T
     W: T
+    W1: T | None
+    W2: T | None
+    W3: T | None
+    bias: T | None
+    bias1: T | None
+    bias2: T | None
+    bias3: T | None
     output: T
     eps: float
+    weight_offset: float
+
+    def matrices(self) -> list[tuple[T, T | None]]:
+        """Return each weight matrix that was given, with its bias."""
+        pairs = (self.W, self.bias), (self.W1, self.bias1), (self.W2, self.bias2), (self.W3, self.bias3)
+        return [(weights, bias) for weights, bias in pairs if weights is not None]
 
 
 class SwigluArgs(Arguments[T]):
     xh: T
     Wg: T
     Wu: T
+    g: T | None
     output: T
+    eps: float
+    weight_offset: float
 
 
 @dataclass(frozen=True)
@@ -28,7 +44,7 @@ class Problem:
     length: int  # tokens
     n: int
     k: int
-    gated: bool  # SwiGLU of two products, or else RMSNorm and one
+    gated: bool  # SwiGLU of two products, or else one product
     aligned: bool  # K, and the inputs' addresses and strides, are divisible by 16
 
 

@@ -11,9 +11,19 @@ def _product(x: Tensor, weights: Tensor) -> Tensor:
     return torch.cat([x @ chunk.float().T for chunk in weights.split(rows)], 1)
 
 
-def rmsnorm_gemv(*, x: Tensor, g: Tensor, W: Tensor, eps: float = 1e-5) -> Tensor:
-    return _product(x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps) * g.float(), W)
+def _normalised(x: Tensor, g: Tensor, eps: float, weight_offset: float) -> Tensor:
+    return x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps) * (g.float() + weight_offset)
 
 
-def swiglu_gemv(*, xh: Tensor, Wg: Tensor, Wu: Tensor) -> Tensor:
-    return torch.nn.functional.silu(_product(xh.float(), Wg)) * _product(xh.float(), Wu)
+def rmsnorm_gemv(
+    *, x: Tensor, g: Tensor, W: Tensor, eps: float = 1e-5, bias: Tensor | None = None, weight_offset: float = 0.0
+) -> Tensor:
+    product = _product(_normalised(x, g, eps, weight_offset), W)
+    return product if bias is None else product + bias.float()
+
+
+def swiglu_gemv(
+    *, xh: Tensor, Wg: Tensor, Wu: Tensor, g: Tensor | None = None, eps: float = 1e-5, weight_offset: float = 0.0
+) -> Tensor:
+    h = xh.float() if g is None else _normalised(xh, g, eps, weight_offset)
+    return torch.nn.functional.silu(_product(h, Wg)) * _product(h, Wu)

@@ -12,6 +12,7 @@ boundaries, so the next tile's operands arrive during this one's epilogue. Each 
 from typing import Any, NamedTuple
 
 from floorline.kernels.gemm import portable
+from floorline.kernels.gemm.matrices import matrices
 from floorline.kernels.gemm.plan import PERSISTENT, Args, Plan, Problem, persistent_rows, tile_count
 from floorline.kernels.parts.addressing import grouped_tile
 from floorline.kernels.parts.layouts import split_columns
@@ -141,10 +142,13 @@ def gemm_persistent_kernel(A, B, C, M, N: gl.constexpr, K: gl.constexpr, PDL: gl
     )
 
 
-def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
+def launches(problem: Problem, plan: Plan, call: Args) -> list[Launch]:
     """Launch the persistent kernel for the leading rows, and the TMA kernel for any that remain."""
+    args = matrices(call)
+    if args.bias or args.residual:
+        return portable.launches(problem, Plan("tma", 256, 128, 64, 4, 8), call)
     rows = persistent_rows(problem, plan)
-    rest = portable.launches(problem, plan, args, first_row=rows)
+    rest = portable.launches(problem, plan, call, first_row=rows)
     if not rows or not problem.n:
         return rest
     boxes = (args.A, WG_ROWS, BLOCK_K), (args.B, BLOCK_N, BLOCK_K), (args.C, WG_ROWS, EPILOGUE_N)

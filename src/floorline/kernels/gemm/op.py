@@ -1,47 +1,73 @@
 """`gemm`, its argument checks and its registered op."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from floorline.kernels.gemm import plan, reference, spec
+from floorline.kernels.gemm import plan, reference
+from floorline.kernels.gemm.matrices import matrices
 from floorline.kernels.runtime.op import Op
 from floorline.kernels.runtime.tensor_meta import HALF_DTYPES
 
 MAX_SIZE = 2**31 - 2**10  # of M, N and K; tile coordinates are 32-bit
 
 
-def gemm(A: Tensor, B: Tensor, *, out: Tensor | None = None, workspace: Tensor | None = None) -> Tensor:
-    """`A @ B.T`, summed in fp32 and rounded once.
+def gemm(
+    A: Tensor,
+    B: Tensor,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """`A @ B.T + bias + residual`, summed in fp32 and rounded once. Without a residual, that is `F.linear(A, B, bias)`.
 
     Args:
-        A: [M, K], bf16 or fp16. Any size may be 0.
+        A: [..., K], bf16 or fp16. The result is [..., N], of the same dtype. Any size may be 0.
         B: [N, K], of A's dtype, as `torch.nn.Linear` stores its weight.
-        out: [M, N], to write into. It must not overlap A or B.
+        bias: [N], of A's dtype.
+        residual: of the result's shape and dtype.
+        out: where to write the result. It may be `residual` itself, and must not overlap another input.
         workspace: uint8 scratch memory, in place of allocating it. Only products with few outputs and a long K use any.
 
-    Rows must be contiguous and may have any stride. The fastest kernels need every row to start at an address
+    Rows must be contiguous, and evenly spaced by any stride. The fastest kernels need every row to start at an address
     divisible by 16.
     """
-    _, _, C, _ = _OP([A, B, out, workspace], ())
-    return C
+    return _OP([A, B, bias, residual, out, workspace], ())[-2]
+
+
+def _result_shape(args: plan.Args) -> tuple[int, ...]:
+    return (*args.A.shape[:-1], args.B.shape[0])
 
 
 def _check(args: plan.Args) -> None:
-    args.A.require(["M", "K"], HALF_DTYPES)
-    args.B.require(["N", args.A.shape[1]], [args.A.dtype])
+    args.A.require([*args.A.shape[:-1], "K"], HALF_DTYPES)
+    args.B.require(["N", args.A.shape[-1]], [args.A.dtype])
+    if args.bias:
+        args.bias.require(args.B.shape[:1], [args.A.dtype])
+    if args.residual:
+        args.residual.require(_result_shape(args), [args.A.dtype])
     for meta in (args.A, args.B):
-        if max(meta.shape) > MAX_SIZE:
-            raise ValueError(f"{meta.name}: no dimension may exceed {MAX_SIZE}, got {list(meta.shape)}")
+        if max(math.prod(meta.shape[:-1]), meta.shape[-1]) > MAX_SIZE:
+            raise ValueError(f"{meta.name}: neither rows nor columns may exceed {MAX_SIZE}, got {list(meta.shape)}")
 
 
 def _problem(args: plan.Args) -> plan.Problem:
+    A, B, _, _, C = matrices(args)
     aligned = all(
         not meta.misalignment and meta.strides[0] % 8 == 0 and meta.strides[0] >= meta.shape[1] > 0
-        for meta in (args.A, args.B, args.C)
+        for meta in (A, B, C)
     )
-    return plan.Problem(args.A.shape[0], args.B.shape[0], args.B.shape[1], aligned)
+    return plan.Problem(A.shape[0], B.shape[0], B.shape[1], aligned)
+
+
+def _reference(args: plan.Args[Tensor]) -> None:
+    m, (n, k) = math.prod(args.A.shape[:-1]), args.B.shape
+    residual = None if args.residual is None else args.residual.view(m, n)
+    reference.gemm(A=args.A.view(m, k), B=args.B, bias=args.bias, residual=residual, out=args.C.view(m, n))
 
 
 def _selftest(device: torch.device) -> Callable[[], Tensor]:
@@ -55,11 +81,12 @@ _OP = Op(
     name="gemm",
     arguments=plan.Args,
     outputs=("C",),
+    in_place=lambda args: {"C": "residual"},
     check=_check,
-    output_specs=lambda args: [((args.A.shape[0], args.B.shape[0]), args.A.dtype)],
+    output_specs=lambda args: [(_result_shape(args), args.A.dtype)],
     problem=_problem,
     planner=plan,
-    reference=lambda args: reference.gemm(A=args.A, B=args.B, out=args.C),
+    reference=_reference,
     selftest=_selftest,
-    matmul_flops=lambda args: spec.GEMM.flops({"M": args.A.shape[0], "N": args.B.shape[0], "K": args.A.shape[1]}),
+    matmul_flops=lambda args: 2 * math.prod(args.A.shape) * args.B.shape[0],
 )

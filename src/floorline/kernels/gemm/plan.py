@@ -23,6 +23,8 @@ WGMMA_ROWS = 64  # a wgmma with fewer rows of A takes as long
 class Args(Arguments[T]):
     A: T
     B: T
+    bias: T | None
+    residual: T | None
     C: T
 
 

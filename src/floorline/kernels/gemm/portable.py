@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from floorline.kernels.gemm.matrices import Matrices, matrices
 from floorline.kernels.gemm.plan import Args, Plan, Problem, row_blocks, tile_count
 from floorline.kernels.parts.addressing import clamp_tile_start, grouped_tile
 from floorline.kernels.planning import ceil_div
@@ -20,16 +21,26 @@ MERGE_BLOCK = 512
 
 
 @triton.jit
-def _store(C, c_stride, acc, first_row, first_column, min_row, M, N: tl.constexpr, BLOCK_N: tl.constexpr):
+def _add(acc, addends, row, column, mask, N: tl.constexpr):
+    bias, residual, residual_stride = addends
+    if bias is not None:
+        acc += tl.load(bias + column, column < N, 0.0).to(tl.float32)
+    if residual is not None:
+        acc += tl.load(residual + row.to(tl.int64) * residual_stride + column, mask, 0.0).to(tl.float32)
+    return acc
+
+
+@triton.jit
+def _store(C, c_stride, addends, acc, first_row, first_column, min_row, M, N: tl.constexpr, BLOCK_N: tl.constexpr):
     row = first_row + tl.arange(0, acc.shape[0])[:, None]
     column = first_column + tl.arange(0, BLOCK_N)[None, :]
     mask = (row >= min_row) & (row < M) & ((column < N) | (N % BLOCK_N == 0))
-    tl.store(C + row.to(tl.int64) * c_stride + column, acc, mask)
+    tl.store(C + row.to(tl.int64) * c_stride + column, _add(acc, addends, row, column, mask, N), mask)
 
 
 @triton.jit(do_not_specialize=["M"])
 def gemm_kernel(
-    A, B, C, M, a_stride, b_stride, c_stride,
+    A, B, C, M, a_stride, b_stride, c_stride, bias, residual, residual_stride,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
 ):  # fmt: skip
@@ -47,23 +58,30 @@ def gemm_kernel(
         acc = tl.dot(a, b.T, acc)
     if SPLITS > 1:
         C = C.to(tl.pointer_type(tl.float32)) + tl.program_id(1).to(tl.int64) * M * N
-    _store(C, c_stride, acc, row_tile * BLOCK_M, column_tile * BLOCK_N, 0, M, N, BLOCK_N)
+    _store(
+        C, c_stride, (bias, residual, residual_stride), acc, row_tile * BLOCK_M, column_tile * BLOCK_N, 0, M, N, BLOCK_N
+    )
 
 
 @triton.jit(do_not_specialize=["M"])
-def gemm_merge_kernel(workspace, C, M, c_stride, N: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
+def gemm_merge_kernel(
+    workspace, C, M, c_stride, bias, residual, residual_stride,
+    N: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """Sum the splits in a fixed order, so that the same call gives the same bits."""
     partials, count = workspace.to(tl.pointer_type(tl.float32)), M.to(tl.int64) * N
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     acc = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLITS):
         acc += tl.load(partials + split * count + index, index < count, 0.0)
-    tl.store(C + index // N * c_stride + index % N, acc, index < count)
+    row, column = index // N, index % N
+    acc = _add(acc, (bias, residual, residual_stride), row, column, index < count, N)
+    tl.store(C + row * c_stride + column, acc, index < count)
 
 
 @triton.jit(do_not_specialize=["M", "first_row"])
 def gemm_tma_kernel(
-    A, A_extra, B, C, M, first_row, c_stride,
+    A, A_extra, B, C, M, first_row, c_stride, bias, residual, residual_stride,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, EXTRA_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -86,9 +104,20 @@ def gemm_tma_kernel(
     if c_stride is None:
         C.store([row, column], acc.T.to(C.dtype))  # rows shared with a neighbour get the same bits twice
     else:
-        _store(C, c_stride, acc.T, row, column, tile_row, M, N, BLOCK_N)
+        _store(C, c_stride, (bias, residual, residual_stride), acc.T, row, column, tile_row, M, N, BLOCK_N)
         if EXTRA_M:
-            _store(C, c_stride, acc_extra.T, row + BLOCK_M, column, tile_row, M, N, BLOCK_N)
+            _store(
+                C,
+                c_stride,
+                (bias, residual, residual_stride),
+                acc_extra.T,
+                row + BLOCK_M,
+                column,
+                tile_row,
+                M,
+                N,
+                BLOCK_N,
+            )
     if PDL and tl.program_id(0) == tl.num_programs(0) - 1:
         # What follows in the stream waits for this kernel alone, so it must not end before the one that it overlaps.
         tl.extra.cuda.gdc_wait()
@@ -98,37 +127,43 @@ def _descriptor(meta: TensorMeta, rows: int, columns: int) -> Any:
     return TensorDescriptor(meta, list(meta.shape), list(meta.strides), [rows, columns]) if rows else None
 
 
-def _tma_launch(problem: Problem, plan: Plan, args: Args, first_row: int) -> Launch:
+def _addends(args: Matrices) -> tuple[Any, ...]:
+    return args.bias, args.residual, args.residual.strides[0] if args.residual else None
+
+
+def _tma_launch(problem: Problem, plan: Plan, args: Matrices, first_row: int) -> Launch:
     (rows, extra), pdl = row_blocks(plan), plan.kernel != "tma"
     boxes = (args.A, rows), (args.A, extra), (args.B, plan.columns)
     operands = [_descriptor(meta, height, plan.depth) for meta, height in boxes]
     # A TMA store gains 1.5% on large tiles, and on small ones only costs a descriptor.
-    by_tma = rows >= 128 and not extra and not pdl
+    by_tma = rows >= 128 and not (extra or pdl or args.bias or args.residual)
     result, stride = (_descriptor(args.C, rows, plan.columns), None) if by_tma else (args.C, args.C.strides[0])
     sizes = (problem.n, problem.k, rows, extra, plan.columns, plan.depth)
     return Launch(
         gemm_tma_kernel,
         (tile_count(problem.length - first_row, problem, plan), 1, 1),
-        (*operands, result, problem.length, first_row, stride, *sizes, pdl),
+        (*operands, result, problem.length, first_row, stride, *_addends(args), *sizes, pdl),
         {"num_warps": plan.warps, "num_stages": plan.stages, "launch_pdl": pdl and first_row > 0},
     )
 
 
-def launches(problem: Problem, plan: Plan, args: Args, first_row: int = 0) -> list[Launch]:
+def launches(problem: Problem, plan: Plan, call: Args, first_row: int = 0) -> list[Launch]:
+    args = matrices(call)
     if first_row == problem.length or not problem.n:
         return []
     if plan.kernel != "pointers":
         return [_tma_launch(problem, plan, args, first_row)]
     m, n = problem.length, problem.n
-    result, stride = (args.workspace, n) if plan.splits > 1 else (args.C, args.C.strides[0])
+    result, stride = (call.workspace, n) if plan.splits > 1 else (args.C, args.C.strides[0])
+    addends = (None, None, None) if plan.splits > 1 else _addends(args)
     sizes = (n, problem.k, plan.rows, plan.columns, plan.depth, plan.splits)
     main = Launch(
         gemm_kernel,
         (tile_count(m, problem, plan), plan.splits, 1),
-        (args.A, args.B, result, m, args.A.strides[0], args.B.strides[0], stride, *sizes),
+        (args.A, args.B, result, m, args.A.strides[0], args.B.strides[0], stride, *addends, *sizes),
         {"num_warps": plan.warps, "num_stages": plan.stages},
     )
     if plan.splits == 1:
         return [main]
-    arguments = (args.workspace, args.C, m, args.C.strides[0], n, plan.splits, MERGE_BLOCK)
+    arguments = (call.workspace, args.C, m, args.C.strides[0], *_addends(args), n, plan.splits, MERGE_BLOCK)
     return [main, Launch(gemm_merge_kernel, (ceil_div(m * n, MERGE_BLOCK), 1, 1), arguments, {"num_warps": 4})]

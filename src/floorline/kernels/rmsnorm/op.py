@@ -20,6 +20,7 @@ def rmsnorm(
     *,
     residual: Tensor | None = ...,
     return_residual: Literal[False] = ...,
+    weight_offset: float = ...,
     out: Tensor | None = ...,
 ) -> Tensor: ...
 @overload
@@ -30,6 +31,7 @@ def rmsnorm(
     *,
     residual: Tensor,
     return_residual: Literal[True],
+    weight_offset: float = ...,
     out: tuple[Tensor | None, Tensor | None] | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
 def rmsnorm(
@@ -39,6 +41,7 @@ def rmsnorm(
     *,
     residual: Tensor | None = None,
     return_residual: bool = False,
+    weight_offset: float = 0.0,
     out: Any = None,
 ) -> Any:
     """`s * rsqrt(mean(s^2) + eps) * weight` over the last dimension, for `s = x + residual`, in fp32 with one rounding.
@@ -49,13 +52,15 @@ def rmsnorm(
         eps: not negative.
         residual: like `x`, or None.
         return_residual: return `(result, s)`, for the next layer's residual.
+        weight_offset: added to `weight` in fp32. Gemma's and Qwen3.5's norms take 1.
         out: where to write the result, or both results as a tuple. `out=x` and `out=(x, residual)` work in place.
 
     The last dimension must be contiguous. Rows may be spaced by one stride or two, so the heads of a packed
     projection are read in place.
     """
     output, summed = (None, None) if out is None else split_out(out, 2)
-    _, _, _, output, summed, _ = _OP([x, weight, residual, output, summed, None], (eps, bool(return_residual)))
+    options = (eps, bool(return_residual), weight_offset)
+    _, _, _, output, summed, _ = _OP([x, weight, residual, output, summed, None], options)
     return (output, summed) if return_residual else output
 
 
@@ -68,6 +73,7 @@ def _check(args: plan.Args) -> None:
         raise ValueError("residual: is None, but return_residual=True needs one")
     if require_number("eps", args.eps) < 0:
         raise ValueError(f"eps: must not be negative, got {args.eps}")
+    require_number("weight_offset", args.weight_offset)
 
 
 def _output_specs(args: plan.Args) -> list[OutputSpec]:
@@ -81,7 +87,8 @@ def _problem(args: plan.Args) -> plan.Problem:
 
 
 def _reference(args: plan.Args[Tensor]) -> None:
-    output = reference.rmsnorm(hidden_states=args.x, weight=args.weight, residual=args.residual, eps=args.eps)
+    weight = args.weight.float() + args.weight_offset
+    output = reference.rmsnorm(hidden_states=args.x, weight=weight, residual=args.residual, eps=args.eps)
     if args.summed is not None and args.residual is not None:
         args.summed.copy_(args.x + args.residual)
     args.output.copy_(output)

@@ -2,7 +2,7 @@
 
 from floorline.kernels.pattern_types import Pattern
 
-_EXTRAS = {"weight offset": "with 1 + weight as its weight"}
+_EXTRAS = {"weight offset": "with weight_offset=1"}
 
 PATTERNS = (
     Pattern("rmsnorm", "rms_norm(x)", extras=_EXTRAS),

@@ -20,6 +20,7 @@ class Args(Arguments[T]):
     summed: T | None
     eps: float
     return_residual: bool
+    weight_offset: float
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from floorline.kernels.parts.projection import gain
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.rmsnorm.plan import Args, Plan, Problem, row_layout
 from floorline.kernels.runtime.launch import Launch
@@ -26,7 +27,8 @@ def _load_sum(x, x_rows, residual, residual_rows, column, mask):
 @triton.jit(do_not_specialize=["rows", "inner_rows"])
 def rmsnorm_kernel(
     x, weight, residual, output, summed, eps, rows, inner_rows, x_strides, residual_strides, output_strides,
-    summed_strides, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, EARLY_WEIGHT: tl.constexpr,
+    summed_strides, WIDTH: tl.constexpr, OFFSET: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    EARLY_WEIGHT: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     row_mask = (row < rows) | (ROWS == 1)
@@ -42,7 +44,7 @@ def rmsnorm_kernel(
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)[None, :]
         mask = row_mask & (column < WIDTH)
-        gamma = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+        gamma = gain(tl.load(weight + column, column < WIDTH, 0.0), OFFSET)
         hidden = _load_sum(x, x_rows, residual, residual_rows, column, mask)
         if EARLY_WEIGHT:
             # eps is never negative. Without this false dependence, ptxas moves the weight's load to after the row has
@@ -59,6 +61,6 @@ def rmsnorm_kernel(
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     inner_rows, strides = row_layout(args)
     tensors = (args.x, args.weight, args.residual, args.output, args.summed)
-    constants = (problem.width, plan.rows, plan.block, plan.early_weight)
+    constants = (problem.width, float(args.weight_offset), plan.rows, plan.block, plan.early_weight)
     arguments = (*tensors, float(args.eps), problem.length, inner_rows, *strides, *constants)
     return [Launch(rmsnorm_kernel, (ceil_div(problem.length, plan.rows), 1, 1), arguments, {"num_warps": plan.warps})]

@@ -1,0 +1,31 @@
+"""A call's tensors as matrices: leading dimensions become rows."""
+
+import itertools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from floorline.kernels.gemm.plan import Args
+from floorline.kernels.runtime.tensor_meta import TensorMeta
+
+
+class Matrices(NamedTuple):
+    A: TensorMeta
+    B: TensorMeta
+    bias: TensorMeta | None
+    residual: TensorMeta | None
+    C: TensorMeta
+
+
+def _as_matrix(meta: TensorMeta) -> TensorMeta:
+    *leading, columns = meta.shape
+    axes = [axis for axis, size in enumerate(leading) if size > 1] if all(meta.shape) else []
+    if any(meta.strides[outer] != meta.strides[inner] * leading[inner] for outer, inner in itertools.pairwise(axes)):
+        raise ValueError(f"{meta.name}: rows must be evenly spaced, got shape {meta.shape} and strides {meta.strides}")
+    stride = meta.strides[axes[-1]] if axes else -(-columns // 16) * 16  # a lone row's is never used
+    return replace(meta, shape=(math.prod(leading), columns), strides=(stride, 1))
+
+
+def matrices(args: Args) -> Matrices:
+    residual = args.residual and _as_matrix(args.residual)
+    return Matrices(_as_matrix(args.A), _as_matrix(args.B), args.bias, residual, _as_matrix(args.C))
