@@ -1,4 +1,4 @@
-"""GEMM's benchmark inputs and peers."""
+"""GEMM's benchmark inputs."""
 
 import functools
 from collections.abc import Callable
@@ -6,9 +6,10 @@ from collections.abc import Callable
 import torch
 
 from floorline.kernels import hard_inputs
-from floorline.kernels.case_types import Case, Inputs, Peer, Prepared, Shapes, normal
+from floorline.kernels.case_types import Case, Inputs, Shapes, normal
 from floorline.kernels.gemm import reference
 from floorline.kernels.gemm.op import gemm
+from floorline.kernels.gemm.peers import PEERS
 
 
 def _build(shapes: Shapes, generator: torch.Generator) -> dict[str, torch.Tensor]:
@@ -19,9 +20,4 @@ def _ours(inputs: Inputs) -> Callable[[], torch.Tensor]:
     return functools.partial(gemm, inputs["A"], inputs["B"])
 
 
-def _torch_mm(inputs: Inputs) -> Prepared:
-    a, b = inputs["A"], inputs["B"].t()
-    return Prepared(lambda: torch.mm(a, b))
-
-
-CASES = {"gemm": Case(_build, reference.gemm, _ours, (Peer("cuBLAS", _torch_mm),), hard=hard_inputs.magnitudes("A"))}
+CASES = {"gemm": Case(_build, reference.gemm, _ours, PEERS, hard=hard_inputs.magnitudes("A"))}

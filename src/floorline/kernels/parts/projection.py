@@ -45,34 +45,29 @@ class Projection:
 
 
 @triton.constexpr_function
-def columns_before(sizes, count):
-    return sum(sizes[:count])
-
-
-@triton.constexpr_function
 def whole_tiles(sizes, block):
     return all(size % block == 0 for size in sizes)
 
 
 @triton.jit
-def find_matrix(tile, weights, strides, SIZES: tl.constexpr, BLOCK_N: tl.constexpr):
+def find_matrix(tile, weights, strides, sizes, tile_rows):
     """Return a tile's matrix, its stride and rows, the tile's first row there, and the matrix's first column out."""
-    matrix, stride, rows, first, column = weights[0], strides[0], SIZES[0], tile * BLOCK_N, 0
-    for i in tl.static_range(1, len(SIZES)):
+    matrix, stride, rows, first, column = weights[0], strides[0], sizes[0], tile * tile_rows, 0
+    for i in tl.static_range(1, len(sizes)):
         if first >= rows:
-            first -= (SIZES[i - 1] + BLOCK_N - 1) // BLOCK_N * BLOCK_N
-            matrix, stride, rows, column = weights[i], strides[i], SIZES[i], columns_before(SIZES, i)
+            first -= (rows + tile_rows - 1) // tile_rows * tile_rows
+            matrix, stride, rows, column = weights[i], strides[i], sizes[i], column + rows
     return matrix, stride, rows, first, column
 
 
 @triton.jit
-def load_bias(biases, column, SIZES: tl.constexpr):
+def load_bias(biases, column, sizes):
     """Return the fp32 bias of each output column. It is 0 for a matrix that has none."""
     total = (column * 0).to(tl.float32)
-    for i in tl.static_range(len(SIZES)):
+    for i in tl.static_range(len(sizes)):
         if biases[i] is not None:
-            index = column - columns_before(SIZES, i)
-            total += tl.load(biases[i] + index, (index >= 0) & (index < SIZES[i]), 0.0).to(tl.float32)
+            total += tl.load(biases[i] + column, (column >= 0) & (column < sizes[i]), 0.0).to(tl.float32)
+        column -= sizes[i]
     return total
 
 
