@@ -5,19 +5,23 @@ import pytest
 import torch
 from support.examples.gdn_decode import GDN
 from support.golden import golden_case
-from support.kernels import DEVICE, faults, generator, inputs_of, kernel
+from support.kernels import DEVICE, faults, fenced, generator, inputs_of, kernel
+from support.paths import shared
 
 from floorline import ops
+from floorline.definitions.match import match_kernel
 from floorline.hardware.device import H100
 from floorline.kernels.gdn_decode import plan, reference
 from floorline.measure.compare import same_bits
+from floorline.trace.models import Definition
 
 NAMES = ("q", "k", "v", "state", "A_log", "a", "dt_bias", "b")
 BOTH = pytest.mark.parametrize("running", [lambda: ops.use("reference"), kernel], ids=["reference", "kernel"])
 
 
-def small(batch=3, **more):
-    return inputs_of(GDN, batch_size=batch, num_q_heads=1, num_k_heads=1, num_v_heads=2, head_size=32) | more
+def small(batch=3, tokens=1, **more):
+    sizes = {"num_q_heads": 1, "num_k_heads": 1, "num_v_heads": 2, "head_size": 32}
+    return inputs_of(GDN, batch_size=batch, seq_len=tokens, **sizes) | more
 
 
 @BOTH
@@ -75,6 +79,60 @@ def test_any_head_counts_sizes_and_dtypes(seed):
         got = ops.gdn_decode(**inputs)
     for actual, wanted in zip(got, reference.gdn_decode(**inputs), strict=True):
         torch.testing.assert_close(actual.float(), wanted, rtol=2**-8 if actual.itemsize == 2 else 1e-5, atol=1e-5)
+
+
+@BOTH
+@pytest.mark.parametrize("tokens", [2, 8])
+def test_several_tokens_of_one_projection_are_single_steps_on_normalised_ones(running, tokens):
+    inputs = small(2, tokens)
+    lengths = torch.logspace(-4, 2, tokens, device=DEVICE)[:, None, None]  # the shortest feel the epsilon
+    projection = torch.cat([inputs["q"] * lengths, inputs["k"] * lengths.flip(0), inputs["v"]], 2).bfloat16()
+    inputs |= dict(zip("qkv", projection.split([1, 1, 2], 2), strict=True))
+    steps, intact = fenced(inputs["state"].new_zeros(2, tokens, 2, 32, 32))
+    with running():
+        output, new_state = ops.gdn_decode(**inputs, qk_l2norm=True, step_states=steps)
+    unit = {name: inputs[name].float() / (inputs[name].float().square().sum(-1, True) + 1e-6).sqrt() for name in "qk"}
+    state = inputs["state"]
+    for t in range(tokens):
+        token = {name: (inputs | unit)[name][:, t : t + 1] for name in "qkvab"}
+        wanted, state = reference.gdn_decode(**inputs | token | {"state": state})
+        assert not faults(GDN, (output[:, t : t + 1], steps[:, t]), (wanted, state))
+    assert same_bits(new_state, steps[:, -1]) and intact()
+
+
+@BOTH
+def test_verifying_drafts_leaves_the_pool_and_fills_only_the_named_slots(running):
+    inputs, pool, indices = small(3, 4), small(4)["state"], torch.tensor([2, -1, 0], device=DEVICE)
+    before, steps = pool.clone(), pool.new_full((4, 4, 2, 32, 32), math.nan)
+    with running():
+        output, returned = ops.gdn_decode(
+            **inputs | {"state": pool}, state_indices=indices, step_states=steps, update_state=False
+        )
+    wanted = reference.gdn_decode(**inputs | {"state": before[[2, 0, 0]]})
+    assert returned is pool and same_bits(pool, before)
+    assert not faults(GDN, (output[::2], steps[[2, 0], -1]), tuple(each[::2] for each in wanted))
+    assert steps[1::2].isnan().all() and steps[::2].isfinite().all() and not output[1].any()
+
+
+@pytest.mark.parametrize("heads", ["qk4_v8", "qk8_v16", "qk16_v32"])
+def test_the_public_mtp_definitions_are_served(heads):
+    text = shared(f"trace-public/definitions/gdn/gdn_mtp_{heads}_d128_k_last.json").read_text()
+    assert match_kernel(Definition.model_validate_json(text), {}).signature_name == "gdn_mtp"
+
+
+@pytest.mark.gpu
+def test_steps_that_follow_one_another_in_a_graph_see_each_others_states():
+    """Each starts while the one before still runs."""
+    inputs, graph = inputs_of(GDN, batch_size=2), torch.cuda.CUDAGraph()
+    wanted = inputs["state"]
+    for _ in range(20):
+        _, wanted = reference.gdn_decode(**inputs | {"state": wanted})
+    ops.warmup(ops.gdn_decode, **inputs, inplace=True)
+    with torch.cuda.graph(graph):
+        for _ in range(20):
+            ops.gdn_decode(**inputs, inplace=True)
+    graph.replay()
+    torch.testing.assert_close(inputs["state"], wanted, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.gpu
@@ -163,6 +221,9 @@ def test_a_pool_past_2_to_the_31_elements():
         ({"scale": "1"}, "scale: must be a Python number"),
         ({"scale": math.nan}, "scale: must be finite"),
         ({"out": (None, None, None)}, "out: this op has 2 outputs"),
+        ({"update_state": False, "inplace": True}, "update_state: False returns `state` unchanged"),
+        ({"step_states": torch.empty(3, 2, 2, 32, 32, device=DEVICE)}, r"step_states: shape must be \[3, 1, 2, "),
+        ({"q": torch.empty(3, 9, 1, 32, device=DEVICE)}, "q: a sequence needs 1 to 8 tokens, got 9"),
         ({"out": (None, torch.empty(1)), "inplace": True}, r"out\[1\]: with inplace=True"),
     ],
 )

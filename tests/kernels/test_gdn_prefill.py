@@ -14,7 +14,7 @@ from support.paths import shared
 from floorline import ops
 from floorline.definitions.match import match_kernel
 from floorline.hardware.device import A100, H100
-from floorline.kernels.gdn_prefill import plan
+from floorline.kernels.gdn_prefill import plan, reference
 from floorline.kernels.gdn_prefill.cases import fault
 from floorline.kernels.runtime.plan_choice import device_info
 from floorline.measure.compare import same_bits
@@ -102,6 +102,31 @@ def test_the_reference_is_decode_repeated():
                 result, state = ops.gdn_decode(**{name: t for name, t in step.items() if name != "cu_seqlens"})
             torch.testing.assert_close(result[0, 0], output[token])
         torch.testing.assert_close(state[0], states[sequence])
+
+
+@pytest.mark.parametrize("chosen", ["reference", PLANS["portable"]], ids=["reference", "portable"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_norm_of_views_of_one_projection(chosen, dtype):
+    arguments = inputs(70, 9)
+    lengths = torch.empty(79, 2, 1, device=DEVICE).uniform_(-12, 12, generator=generator()).exp2()
+    projection = torch.cat([torch.cat([arguments["q"], arguments["k"]], 1) * lengths, arguments["v"]], 1).to(dtype)
+    arguments |= dict(zip("qkv", projection.split([1, 1, 2], 1), strict=True))
+    unit = {n: arguments[n].float() / (arguments[n].float().square().sum(-1, True) + 1e-6).sqrt() for n in "qk"}
+    assert not faults(run(arguments, chosen, qk_l2norm=True), reference.gdn_prefill(**arguments | unit))
+
+
+@pytest.mark.parametrize("chosen", ["reference", PLANS["portable"]], ids=["reference", "portable"])
+def test_a_saved_state_is_that_of_the_prefix(chosen):
+    lengths, counts = (70, 20, 5, 0, 9, 9, 3), (64, 7, 5, 0, 10, -1, 1)
+    arguments, slots = inputs(*lengths), torch.tensor([0, 1, 2, 3, 4, 5, -1], device=DEVICE)
+    save_at = torch.tensor(counts, device=DEVICE)
+    saved, intact = fenced(torch.full_like(arguments["state"], math.nan))
+    got = run(arguments, chosen, state_indices=slots, save_at=save_at, saved_state=saved)
+    assert not faults(got, expected(arguments, state_indices=slots))
+    for i, first in enumerate(arguments["cu_seqlens"][:4]):
+        prefix = {"cu_seqlens": torch.stack([first, first + counts[i]]), "state": arguments["state"][i : i + 1]}
+        assert fault(saved[i : i + 1], expected(arguments | prefix)[1]) is None
+    assert saved[4:].isnan().all() and intact()
 
 
 @every_kernel
@@ -271,6 +296,8 @@ def test_the_check_rejects_a_state_that_is_dropped_between_chunks_and_a_lost_las
         (lambda t: {name: t[name].repeat(1, 3, 1) for name in "qk"}, "v: needs a multiple of q's 3 heads"),
         (lambda t: {name: t[name][:1].expand(2**30, *t[name].shape[1:]) for name in PER_TOKEN}, "q: .* at most"),
         (lambda t: {"scale": math.inf}, "scale: must be finite"),
+        (lambda t: {"save_at": t["cu_seqlens"][1:]}, "save_at: goes with saved_state"),
+        (lambda t: {"save_at": t["cu_seqlens"][1:], "saved_state": t["state"][:1].clone()}, "saved_state: shape must"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

@@ -4,10 +4,15 @@ from typing import Any
 
 import torch
 
-from floorline.kernels.gdn_decode.plan import Args
-from floorline.kernels.runtime.contract import OutputSpec, Touched, touched_entries
+from floorline.kernels.gdn_decode.plan import SharedArgs
+from floorline.kernels.runtime.contract import OpContract, OutputSpec, Touched, touched_entries
 from floorline.kernels.runtime.op import split_out
 from floorline.kernels.runtime.tensor_meta import FLOAT_DTYPES, INDEX_DTYPES, require_number
+
+
+def name_last_output(op: OpContract[Any]) -> None:
+    """Have errors call the op's last output by its name, since callers pass it by that keyword and not in `out`."""
+    op.labels = (*op.labels[:-2], op.outputs[-1], op.labels[-1])
 
 
 def resolve_out(out: Any, state: torch.Tensor | None, inplace: bool) -> tuple[Any, Any]:
@@ -18,7 +23,7 @@ def resolve_out(out: Any, state: torch.Tensor | None, inplace: bool) -> tuple[An
     return output, state if inplace else new_state
 
 
-def check_tokens(args: Args, max_key_size: int) -> None:
+def check_tokens(args: SharedArgs, max_key_size: int) -> None:
     """Check the keys, values and gates against `q`, whose own layout has been checked."""
     *tokens, heads, key_size = args.q.shape
     if heads == 0 or not 0 < key_size <= max_key_size:
@@ -34,7 +39,7 @@ def check_tokens(args: Args, max_key_size: int) -> None:
         gate.require([*tokens, value_heads], FLOAT_DTYPES)
 
 
-def check_state_and_scale(args: Args, sequences: int) -> None:
+def check_state_and_scale(args: SharedArgs, sequences: int) -> None:
     if args.state_indices:
         args.state_indices.require([sequences], INDEX_DTYPES, packed=0)
     if args.state:
@@ -46,22 +51,23 @@ def check_state_and_scale(args: Args, sequences: int) -> None:
         require_number("scale", args.scale)
 
 
-def output_specs(args: Args, sequences: int) -> list[OutputSpec]:
+def output_specs(args: SharedArgs, sequences: int) -> list[OutputSpec]:
     shape = (sequences, *args.v.shape[-2:], args.k.shape[-1])
     pool = args.state if args.inplace else None
     return [(args.v.shape, args.v.dtype), (shape if pool is None else pool.shape, torch.float32)]
 
 
-def check_outputs(args: Args) -> None:
+def check_outputs(args: SharedArgs) -> None:
     args.output.require(args.v.shape, FLOAT_DTYPES, packed=2)
-    args.new_state.require(args.new_state.shape, FLOAT_DTYPES, packed=3)
+    if args.new_state:
+        args.new_state.require(args.new_state.shape, FLOAT_DTYPES, packed=3)
 
 
-def in_place(args: Args) -> dict[str, str]:
+def in_place(args: SharedArgs) -> dict[str, str]:
     return {"new_state": "state"} if args.inplace or not args.state_indices else {}
 
 
-def touched(args: Args) -> dict[str, Touched]:
+def touched(args: SharedArgs) -> dict[str, Touched]:
     if args.state_indices is None:
         return {}
     pools = ("state", "new_state") if args.inplace else ("state",)

@@ -8,6 +8,7 @@ from floorline.kernels.planning import next_power_of_2
 from floorline.kernels.runtime.arguments import Arguments, T
 
 MAX_KEY_SIZE = 1024  # a row of the state stays in one warp's registers
+MAX_TOKENS = 8  # of a sequence; the kernel holds them all in registers
 
 
 class Inputs(Arguments[T]):
@@ -21,12 +22,20 @@ class Inputs(Arguments[T]):
     b: T
 
 
-class Args(Inputs[T]):
+class SharedArgs(Inputs[T]):
+    """What decode and prefill both take."""
+
     state_indices: T | None
     output: T
     new_state: T
     scale: float | None
     inplace: bool
+    qk_l2norm: bool
+
+
+class Args(SharedArgs[T]):
+    step_states: T | None
+    update_state: bool
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """The published definition, its shapes, cost and tolerance."""
 
-from floorline.kernels.gdn_decode.plan import Problem
-from floorline.kernels.spec_types import FLOAT_DTYPES, Argument, Builtin, Signature, Tolerance
+from dataclasses import replace
+
+from floorline.hardware.floor import Work
+from floorline.kernels.gdn_decode.plan import MAX_TOKENS, Problem
+from floorline.kernels.spec_types import FLOAT_DTYPES, INDEX_DTYPES, Argument, Axes, Builtin, Signature, Tolerance
 
 _QK = ("batch_size", "seq_len", "num_q_heads", "head_size")
 _V = ("batch_size", "seq_len", "num_v_heads", "head_size")
@@ -32,6 +35,7 @@ GDN_DECODE = Signature(
         Argument("dt_bias", ("num_v_heads",), _PARAMETER, "Added to a."),
         Argument("b", _GATE, FLOAT_DTYPES, "The token's write strength, before the sigmoid."),
         Argument("scale", None, ("float32",), "Multiplies the output.", ("sm_scale",), optional=True),
+        Argument("qk_l2norm", None, ("bool",), "Whether q and k are normalised first.", optional=True),
     ),
     outputs=(
         Argument("output", _V, FLOAT_DTYPES, "The new state applied to the query.", ("out", "o"), like="q"),
@@ -43,9 +47,46 @@ GDN_DECODE = Signature(
     tolerances={"output": Tolerance(element=1e-2, row=3e-3), "new_state": Tolerance(element=1e-5, row=1e-5)},
 )
 
+
+def _pooled(arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
+    pool = ("pool_size", *_STATE[1:])
+    return tuple(replace(each, axes=pool, optional=False) if each.axes == _STATE else each for each in arguments)
+
+
+def _mtp_work(n: Axes) -> Work:
+    """Count 16-bit tokens. Each sequence's state is read once and written after each token, and the pool is not."""
+    tokens, size, heads = n["batch_size"] * n["seq_len"], n["head_size"], n["num_v_heads"]
+    token_bytes, state_bytes = 2 * (2 * n["num_q_heads"] * size + heads * (size + 2)), 4 * heads * size**2
+    read, written = tokens * token_bytes + n["batch_size"] * state_bytes, tokens * (2 * heads * size + state_bytes)
+    return Work(read, written, 7 * tokens * heads * size**2, "fp32")
+
+
+GDN_MTP = replace(
+    GDN_DECODE,
+    name="gdn_mtp",
+    label="gdn_decode, several tokens",
+    axes={**GDN_DECODE.axes, "batch_size": "Sequences.", "pool_size": "States in the pool."},
+    constraints=(f"1 <= seq_len <= {MAX_TOKENS}", "batch_size <= pool_size", *GDN_DECODE.constraints[1:]),
+    inputs=(
+        *_pooled(GDN_DECODE.inputs),
+        Argument("state_indices", ("batch_size",), INDEX_DTYPES, "Each sequence's slot.", ("initial_state_indices",)),
+        Argument(
+            "step_states",
+            ("pool_size", "seq_len", *_STATE[1:]),
+            ("float32",),
+            "Receives the state after each token.",
+            ("intermediate_states_buffer",),
+            optional=True,
+        ),
+    ),
+    outputs=(GDN_DECODE.outputs[0], replace(_pooled(GDN_DECODE.outputs)[1], description="The pool, unchanged.")),
+    flops=lambda n: int(_mtp_work(n).flops),
+    cost=_mtp_work,
+)
+
 _CAPTURES = {1: 10, 4: 8, 8: 7, 16: 7, 32: 7, 48: 7, 64: 8}  # batch size -> published workloads
 
-SIGNATURES = (GDN_DECODE,)
+SIGNATURES = (GDN_DECODE, GDN_MTP)
 BUILTINS = (
     Builtin(
         name="gdn_decode_qk4_v8_d128_k_last",

@@ -12,7 +12,7 @@ from floorline.kernels.parts.softmax import LOG2_E
 from floorline.kernels.runtime.launch import Launch
 
 VARYING = ("tokens", "sequences", "num_slots", "a_stride", "b_stride", "index_stride")
-UNALIGNED = ("A_log", "a", "dt_bias", "b", "cu_seqlens", "indices")
+UNALIGNED = ("A_log", "a", "dt_bias", "b", "cu_seqlens", "indices", "save_at")
 ZEROS = tl.constexpr(1024)  # elements in one store of `zero_unowned`
 
 
@@ -30,6 +30,13 @@ def slot_of(sequence, indices, index_stride, num_slots):
         slot = tl.load(indices + slot * index_stride).to(tl.int64)
         valid = (slot >= 0) & (slot < num_slots)
     return slot, valid
+
+
+@triton.jit
+def save_point(save_at, sequence, first, end):
+    """Return the token before which the sequence's state is saved, from `first` to `end`, or -1 if it is not."""
+    count = tl.load(save_at + sequence)
+    return tl.where((count >= 0) & (count <= tl.maximum(end - first, 0)), first + count.to(tl.int32), -1)
 
 
 @triton.jit

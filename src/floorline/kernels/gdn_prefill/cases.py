@@ -1,4 +1,4 @@
-"""Benchmark inputs, the output check and the peer for Gated DeltaNet prefill."""
+"""Benchmark inputs and the output check for Gated DeltaNet prefill."""
 
 import functools
 import itertools
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from floorline.kernels import hard_inputs
-from floorline.kernels.case_types import Case, Inputs, Outputs, Peer, Prepared, Shapes
+from floorline.kernels.case_types import Case, Inputs, Outputs, Shapes
 from floorline.kernels.gdn_decode import cases as decode
 from floorline.kernels.gdn_prefill import reference
 from floorline.kernels.gdn_prefill.op import gdn_prefill
+from floorline.kernels.gdn_prefill.peers import PEERS
 from floorline.kernels.gdn_prefill.spec import GDN_PREFILL, TOLERANCE
 from floorline.kernels.lengths import LENGTH_AXES, split
 
@@ -56,17 +57,6 @@ def _ours(inputs: Inputs) -> Callable[[], Any]:
     return functools.partial(gdn_prefill, *arguments)
 
 
-def _fla(inputs: Inputs) -> Prepared:
-    """Prepare fla's kernel. A first call builds its table of chunks on the host, which is not timed."""
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    batched = {name: inputs[name][None] for name in ("q", "k", "v", "a", "b")}
-    arguments = decode.fla_arguments({**inputs, **batched})
-    arguments["cu_seqlens"] = inputs["cu_seqlens"].clone()  # it remembers the table by this tensor's identity
-    chunk_gated_delta_rule(**arguments)
-    return Prepared(lambda: chunk_gated_delta_rule(**arguments), finish=lambda results: (results[0][0], results[1]))
-
-
 def _repeated_key(inputs: Inputs, generator: torch.Generator) -> dict[str, Tensor]:
     """Repeat each key 128 times, as a run of one token does, and write it at full strength to a state that lasts."""
     keys = inputs["k"][torch.arange(len(inputs["k"]), device=generator.device) // 128 * 128]
@@ -78,5 +68,4 @@ _HARD = {
     "saturated gates": decode.SATURATED_GATES,
     "a repeated key": _repeated_key,
 }
-_PEERS = (Peer("fla", _fla, "fla", "fla-core", install="pip install fla-core==0.6.2 einops"),)
-CASES = {"gdn_prefill": Case(_build, reference.gdn_prefill, _ours, _PEERS, check_outputs=check_outputs, hard=_HARD)}
+CASES = {"gdn_prefill": Case(_build, reference.gdn_prefill, _ours, PEERS, check_outputs=check_outputs, hard=_HARD)}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from floorline.kernels.gdn_decode import checks
 from floorline.kernels.gdn_prefill import plan, reference
+from floorline.kernels.runtime.contract import OutputSpec
 from floorline.kernels.runtime.op import Op
 from floorline.kernels.runtime.tensor_meta import HALF_DTYPES, INDEX_DTYPES
 
@@ -26,6 +27,9 @@ def gdn_prefill(
     *,
     state_indices: Tensor | None = None,
     inplace: bool = False,
+    qk_l2norm: bool = False,
+    save_at: Tensor | None = None,
+    saved_state: Tensor | None = None,
     out: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
     workspace: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -35,8 +39,8 @@ def gdn_prefill(
     has its range with either dtype. The products' operands are rounded to 16 bits.
 
     Args:
-        q, k: [T, H, K], bf16 or fp16; K is at most 256. They are not normalised here. Where sigmoid(b) |k|^2 exceeds
-            2 the recurrence diverges, and a kernel may overflow sooner than fp32 would.
+        q, k: [T, H, K], bf16 or fp16; K is at most 256. Where sigmoid(b) |k|^2 exceeds 2 the recurrence diverges, and
+            a kernel may overflow sooner than fp32 would.
         v: [T, Hv, V], of q's dtype; Hv is a multiple of H. `output` has its shape and dtype.
         state: [N, Hv, V, K] fp32, or None for zeros. With `state_indices`, a pool [slots, Hv, V, K].
         A_log, dt_bias: [Hv], bf16, fp16 or fp32.
@@ -49,6 +53,10 @@ def gdn_prefill(
             marks padding: that sequence's results are zeros and no slot is read or written.
         inplace: write the new states over the old ones and return `state` itself. An empty sequence leaves its slot
             untouched, and the others' slots must be distinct. Otherwise no input changes.
+        qk_l2norm: first make each head of q and k `x * rsqrt(sum(x^2) + 1e-6)`, in fp32.
+        save_at, saved_state: [N] int32 or int64, and [N, Hv, V, K] fp32. Row i receives the state after the first
+            `save_at[i]` tokens of sequence i, as a prefix cache wants. For a count outside 0 to the sequence's length,
+            such as -1, and for padding, the row is left as it is.
         out: `output`, or `(output, new_state)`, to write into.
         workspace: uint8 scratch memory, in place of allocating it. A few long sequences use 100 Hv (T + 64 N) bytes.
 
@@ -56,8 +64,9 @@ def gdn_prefill(
     The others must be contiguous.
     """
     output, new_state = checks.resolve_out(out, state, inplace)
-    tensors = [q, k, v, state, A_log, a, dt_bias, b, cu_seqlens, state_indices, output, new_state, workspace]
-    output, new_state, _ = _OP(tensors, (scale, bool(inplace)))[-3:]
+    inputs = (q, k, v, state, A_log, a, dt_bias, b, cu_seqlens, state_indices, save_at)
+    tensors = [*inputs, output, new_state, saved_state, workspace]
+    output, new_state, _, _ = _OP(tensors, (scale, bool(inplace), bool(qk_l2norm)))[-4:]
     return output, new_state
 
 
@@ -73,12 +82,25 @@ def _check(args: plan.Args) -> None:
     if (sequences * value_size + tokens // plan.BLOCK) * value_heads > plan.MAX_PROGRAMS:
         raise ValueError(f"v: Hv (N V + T / {plan.BLOCK}) may be at most {plan.MAX_PROGRAMS}")
     checks.check_state_and_scale(args, sequences)
+    if (args.save_at is None) != (args.saved_state is None):
+        raise ValueError("save_at: goes with saved_state, but only one of them was given")
+    if args.save_at:
+        args.save_at.require([sequences], INDEX_DTYPES)
+
+
+def _output_specs(args: plan.Args) -> list[OutputSpec]:
+    sequences = args.cu_seqlens.shape[0] - 1
+    saved = (sequences, *args.v.shape[-2:], args.k.shape[-1]), torch.float32
+    return [*checks.output_specs(args, sequences), None if args.saved_state is None else saved]
 
 
 def _problem(args: plan.Args) -> plan.Problem:
     checks.check_outputs(args)
-    vectorised = filter(None, (args.q, args.k, args.v, args.state, args.output, args.new_state))
+    if args.saved_state:
+        args.saved_state.require(args.saved_state.shape, [torch.float32], packed=3)
+    vectorised = filter(None, (args.q, args.k, args.v, args.state, args.output, args.new_state, args.saved_state))
     aligned = not any(meta.misalignment or meta.strides[0] % 16 for meta in vectorised)
+    aligned &= not (args.qk_l2norm or args.save_at)  # only the portable kernel has these
     tokens, value_heads, value_size = args.v.shape
     return plan.Problem(tokens, args.cu_seqlens.shape[0] - 1, value_heads, value_size, args.k.shape[2], aligned)
 
@@ -99,8 +121,8 @@ def _selftest(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
 
 
 def _reference(args: plan.Args[Tensor]) -> None:
-    names = ("q", "k", "v", "state", "A_log", "a", "dt_bias", "b", "cu_seqlens", "scale")
-    inputs = {name: getattr(args, name) for name in names}
+    names = ("q", "k", "v", "state", "A_log", "a", "dt_bias", "b", "cu_seqlens", "scale", "qk_l2norm")
+    inputs = {name: getattr(args, name) for name in (*names, "save_at", "saved_state")}
     indices = args.state_indices
     if indices is None and args.inplace:
         indices = torch.arange(len(args.new_state), device=args.q.device)
@@ -115,13 +137,14 @@ def _reference(args: plan.Args[Tensor]) -> None:
 _OP = Op(
     name="gdn_prefill",
     arguments=plan.Args,
-    outputs=("output", "new_state"),
+    outputs=("output", "new_state", "saved_state"),
     in_place=checks.in_place,
     touched=checks.touched,
     check=_check,
-    output_specs=lambda args: checks.output_specs(args, args.cu_seqlens.shape[0] - 1),
+    output_specs=_output_specs,
     problem=_problem,
     planner=plan,
     reference=_reference,
     selftest=_selftest,
 )
+checks.name_last_output(_OP)

@@ -24,8 +24,11 @@ class _PackedInputs(decode.Inputs[T]):
     cu_seqlens: T
 
 
-class Args(decode.Args[T], _PackedInputs[T]):
-    """`gdn_decode`'s arguments, with `cu_seqlens` after `b`."""
+class Args(decode.SharedArgs[T], _PackedInputs[T]):
+    """The arguments, with `cu_seqlens` after `b`."""
+
+    save_at: T | None
+    saved_state: T | None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Gated DeltaNet's gates."""
+"""Gated DeltaNet's gates, and its norm of q and k."""
 
 import triton
 import triton.language as tl
@@ -23,3 +23,9 @@ def softplus(x):
 def log_decay(a, A_log, dt_bias):
     """Return g, the natural logarithm of the factor by which a token decays the state."""
     return -tl.exp(A_log.to(tl.float32)) * softplus(a.to(tl.float32) + dt_bias.to(tl.float32))
+
+
+@triton.jit
+def inverse_norm(squares):
+    """Return the factor by which `qk_l2norm` multiplies a vector, given the sum of its squares."""
+    return tl.rsqrt(squares + 1e-6)
