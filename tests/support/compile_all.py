@@ -18,6 +18,7 @@ from floorline.kernels.runtime import compile_only, warmup
 from floorline.kernels.runtime.planned_call import record_calls
 from support.examples import EXAMPLES
 from support.examples.gdn_prefill import packed
+from support.step_calls import step_calls
 
 
 def main():
@@ -40,6 +41,8 @@ def main():
         kv, cache = torch.empty(2, 512, dtype=torch.bfloat16), torch.empty(2, 4, width, dtype=torch.uint8)
         store = functools.partial(ops.store_mla_kv, kv, cache, torch.empty(2, dtype=torch.int32), layout="split")
         launches += record_calls(store, dry=True, device=device)[0].launches()
+    for function in step_calls():
+        launches += record_calls(function, dry=True, device=device)[0].launches()
     no_sequences = packed([5], 0, torch.device("cpu")) | {
         "state": None,
         "cu_seqlens": torch.zeros(1, dtype=torch.int64),

@@ -1,7 +1,7 @@
-"""An INT8 cache, and attention straight from it, for Hugging Face decoders:
+"""floorline's kernels, and an INT8 cache, for Hugging Face models:
 
-from floorline.integrations.transformers import Int8Cache
-model.generate(**inputs, cache=Int8Cache(model))
+from floorline.integrations.transformers import enable
+enable(model)
 """
 
 import importlib.util
@@ -9,6 +9,7 @@ import importlib.util
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError(f"{__name__} needs `pip install 'floorline[transformers]'`", name="transformers")
 
+from floorline.integrations.transformers.adapter import enable
 from floorline.integrations.transformers.cache import Int8Cache
 
-__all__ = ["Int8Cache"]
+__all__ = ["Int8Cache", "enable"]

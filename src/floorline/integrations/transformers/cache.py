@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def unwrap(model: object) -> PreTrainedModel:
     raise TypeError(f"model: must be a transformers model, or a module around one, got {type(model).__name__}")
 
 
-def _unsupported_reason(wrapper: torch.nn.Module, model: PreTrainedModel) -> str | None:
+def _unsupported_reason(wrapper: torch.nn.Module, model: PreTrainedModel, stock_kinds: Iterable[str]) -> str | None:
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         return "it is an encoder-decoder"
@@ -39,7 +39,7 @@ def _unsupported_reason(wrapper: torch.nn.Module, model: PreTrainedModel) -> str
         return "it does not take a cache of keys and values"
     if not hasattr(config, "num_hidden_layers"):
         return "it is not one stack of layers"
-    if others := set(get_layer_types_and_kwargs(config)[0]) - _SERVED - {"dummy"}:
+    if others := set(get_layer_types_and_kwargs(config)[0]) - _SERVED - {*stock_kinds}:
         return f"it has layers of type {', '.join(sorted(others))}"
     if getattr(getattr(wrapper, "active_peft_config", None), "peft_type", None) in ("PREFIX_TUNING", "CARTRIDGE"):
         return "prefix tuning puts a cache of its own in the place of any other"
@@ -81,20 +81,22 @@ class Int8Cache(Cache):
         capacity: tokens to make room for at the start, or as many of them as a layer's window needs.
     """
 
+    stock_layers: ClassVar[dict[str, type]] = {"dummy": DummyLayer}  # by layer type, those that are not quantised
+
     def __init__(self, model: torch.nn.Module, *, capacity: int = 256) -> None:
         inner = unwrap(model)
         if type(capacity) is not int or capacity < 1:
             raise ValueError(f"capacity: must be a whole number, at least 1, got {capacity!r}")
-        if reason := _unsupported_reason(model, inner):
+        if reason := _unsupported_reason(model, inner, self.stock_layers):
             raise NotImplementedError(f"Int8Cache cannot serve {type(inner).__name__}: {reason}")
         config = inner.config.get_text_config(decoder=True)
         kinds, options = get_layer_types_and_kwargs(config)
         # A dummy layer may attend to an earlier layer's keys, which must then be tensors.
         lazy, masks = config._attn_implementation in _SDPA and "dummy" not in kinds, MaskReader()
 
-        def layer(kind: str, sliding_window: int | None = None) -> Layer | DummyLayer:
-            if kind == "dummy":
-                return DummyLayer()
+        def layer(kind: str, sliding_window: int | None = None, **others: Any) -> Any:
+            if kind in self.stock_layers:
+                return self.stock_layers[kind](**others)
             if sliding_window is not None and sliding_window < _MIN_INT8_WINDOW:
                 return SmallWindowLayer(sliding_window)
             return Int8Layer(Int8History(sliding_window, capacity, masks), lazy)

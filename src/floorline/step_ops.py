@@ -1,0 +1,8 @@
+"""The small ops between a decoder's products and its attention, for the adapters. They are not public."""
+
+from floorline.kernels.expert_gemv.op import expert_gemv
+from floorline.kernels.gating.op import gated
+from floorline.kernels.rope.op import rope
+from floorline.kernels.short_conv.op import short_conv
+
+__all__ = ["expert_gemv", "gated", "rope", "short_conv"]
