@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,7 +18,7 @@ from floorline.cli.options import (
     load_set,
     require_whole_set,
 )
-from floorline.cli.output import JsonFlag, error, warn
+from floorline.cli.output import JsonFlag, console, error, print_json, warn
 from floorline.cli.progress import progress_bar
 from floorline.cli.report import show
 from floorline.errors import InputError
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 MAX_TIMEOUT_S = 86400
 MAX_MEMORY_GIB = 2**20
 MAX_WORKERS = 1024
+_MODEL_OPTIONS = ("model", "layers", "shapes", "full", "check_only", "out", "as_json")
 
 
 class Mode(enum.StrEnum):
@@ -85,9 +86,40 @@ def _renames(texts: list[str]) -> dict[str, str]:
     return {theirs: ours for theirs, ours in pairs}  # noqa: C416
 
 
+def _bench_model(
+    context: typer.Context, config: Path, shapes: list[str], out: Path | None, as_json: bool, **options: Any
+) -> None:
+    from floorline.bench.model import record, run
+    from floorline.bench.planning import parse_shape
+    from floorline.report.model import terminal
+
+    for each in context.command.params:
+        if each.name not in _MODEL_OPTIONS and context.params.get(str(each.name)) not in (each.default, None, (), []):
+            raise InputError(f"--model cannot go with {each.opts[0] if each.opts[0][0] == '-' else 'a SET'}")
+    if out:
+        record.prepare(out)
+    found = run.run(config, [parse_shape(text) for text in shapes], **options)
+    if out:
+        record.write(out, found)
+    if as_json:
+        print_json(found.model_dump())
+    else:
+        for part in terminal(found):
+            console().print(part)
+    if not all(check.passed for check in found.checks):
+        raise typer.Exit(1)
+
+
 def command(
+    context: typer.Context,
     folder: SetArgument = None,
     suite: SuiteOption = None,
+    model: Annotated[
+        Path | None, typer.Option(metavar="CONFIG", help="Run a whole model with random weights, from its config.json.")
+    ] = None,
+    layers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Keep only the --model's first layers.")
+    ] = None,
     containing: Containing = None,
     named: Annotated[
         list[str] | None, typer.Option("-d", "--definition", metavar="NAME", help="Keep exactly this definition.")
@@ -143,6 +175,10 @@ def command(
 
     A folder's references and solutions, and a --solution, are code and run with your rights. There is no sandbox.
     """
+    if model:
+        return _bench_model(context, model, shapes or [], out, as_json, layers=layers, full=full, check_only=check_only)
+    if layers:
+        raise InputError("--layers needs --model")
     from floorline.bench.messages import Limits
     from floorline.bench.planning import Options, parse_shape
     from floorline.bench.run import run

@@ -138,7 +138,7 @@ def _require_stock(model: PreTrainedModel) -> None:
         kind = type(module)
         is_expert_layer = kind is PackedExperts or isinstance(module._modules.get("experts"), PackedExperts)
         if not (kind in _TORCH_MODULES or kind.__module__ == type(model).__module__ or is_expert_layer):
-            raise Declined(f"adapters or other layers ({kind.__module__.partition('.')[0]}'s {kind.__name__})")
+            raise Declined(f"adapters or other layers ({kind.__name__} of {kind.__module__.partition('.')[0]})")
         if next(_hooks(module), None) is not None:
             raise Declined("hooks")
         if is_replaced(module, "forward") or kind.forward.__module__ not in (kind.__module__, nn.Module.__module__):
@@ -193,13 +193,11 @@ def _delta_net(module: Any) -> DeltaNet:
 
 def _block(layer: Any) -> Block:
     mixer = _delta_net(layer.linear_attn) if hasattr(layer, "linear_attn") else _attention(layer.self_attn)
-    mlp: Mlp | Experts
+    mlp: Mlp | Experts  # `_require_stock` has refused every activation but SiLU
     if hasattr(layer.mlp, "experts"):
         mlp = Experts(layer.mlp.router, layer.mlp.experts)
-    elif type(layer.mlp.act_fn) in (nn.SiLU, SiLUActivation):
-        mlp = Mlp(*_linears(layer.mlp, "gate_proj", "up_proj", "down_proj"))
     else:
-        raise Declined("an activation other than SiLU")
+        mlp = Mlp(*_linears(layer.mlp, "gate_proj", "up_proj", "down_proj"))
     return Block(_norm(layer.input_layernorm), mixer, _norm(layer.post_attention_layernorm), mlp)
 
 

@@ -1,0 +1,1 @@
+"""`floorline bench --model`: a whole model with random weights, beside its library's own code and the floor."""
