@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.paths import ROOT
 
-from floorline.kernels.peers import FA3, FLA, LIBRARIES, NATTEN
+from floorline.kernels.peers import FA3, FLA, LIBRARIES, NATTEN, TRITON_KERNELS
 
 PYTHON = f"""#!/bin/bash
 [ "$2" = pip ] || exec {sys.executable} "$@"
@@ -40,7 +40,7 @@ def test_one_peer_that_cannot_be_installed_stops_no_other(set_up):
 
 def test_only_the_named_peers_are_installed(set_up):
     done, tried = set_up(FLA.distribution, FA3.distribution)
-    assert (done.returncode, set(tried)) == (0, {FLA, FA3})
+    assert (done.returncode, set(tried)) == (0, {FLA, FA3, TRITON_KERNELS})
 
 
 def test_an_unknown_name_is_refused_before_anything_is_installed(set_up):

@@ -16,14 +16,14 @@ set_up() {
     # These ask for another torch or tvm-ffi than their libraries need.
     sgl-deep-gemm) install apache-tvm-ffi && install --no-deps "$1" ;;
     sgl-flash-mla | sglang-kernel) install --no-deps "$1" ;;
-    sglang) install --no-deps "$1" && install -r constraints/sglang-imports.txt ;;
+    sglang) install --no-deps "$1" && install -r constraints/sglang.txt torchvision transformers xgrammar ;;
     # PyPI has its source alone.
     natten) install cmake ninja setuptools && NATTEN_CUDA_ARCH=9.0 install --no-build-isolation "$1" ;;
     *) install "$1" ;;
     esac
 }
 
-known=$(python -c 'from floorline.kernels.peers import LIBRARIES; print(*(x.requirement for x in LIBRARIES), sep="\n")')
+known=$(python -c 'from floorline.kernels.peers import LIBRARIES; print(*(x.requirement for x in LIBRARIES), sep="\n")' | sort -u)
 wanted=()
 for name; do
     wanted+=("$(grep -F -x -m1 -e "$name" <(cut -d= -f1 <<<"$known"))") || {

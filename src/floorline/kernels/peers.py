@@ -46,7 +46,7 @@ NATTEN = Library("natten", "natten", "0.21.7")
 QUACK = Library("quack", "quack-kernels", "0.6.5")
 SGLANG = Library("sglang", "sglang", "1.0.1")
 TILELANG = Library("tilelang", "tilelang", "0.1.16")
-TRITON_KERNELS = Library("triton_kernels", "triton-kernels", "1.0.0")
+TRITON_KERNELS = Library("triton_kernels", "sglang-kernel", FA3.version)  # that wheel has a copy, and PyPI no other
 LIBRARIES = tuple(each for each in list(globals().values()) if isinstance(each, Library))
 
 

@@ -1,0 +1,44 @@
+"""Loads the plugin as a server does. Four other libraries are stand-ins; all of SGLang's code is its own."""
+
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+from unittest import mock
+
+import pytest
+
+STOOD_IN = ("datasets", "flash_mla", "sgl_kernel", "torchvision")  # the first is only imported, and the rest need CUDA
+
+
+class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name, path=None, target=None):
+        if name.partition(".")[0] in STOOD_IN:
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def create_module(self, spec):
+        return mock.MagicMock(name=spec.name, __path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _plugin():
+    from transformers.utils import is_torchvision_available
+
+    is_torchvision_available()  # the answer is kept, so transformers never uses the stand-in
+    sys.meta_path.append(StandIns())
+    os.environ["FLOORLINE_SGLANG"] = "linear,gdn,qsa,mla"
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+
+
+@pytest.fixture
+def calls():
+    from floorline.integrations.sglang.hooks import CALLS
+
+    CALLS.served.clear()
+    CALLS.declined.clear()
+    return CALLS

@@ -1,0 +1,100 @@
+"""SGLang's own MLPs, linear layers and output head."""
+
+import importlib
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_rank(_plugin, tmp_path_factory):
+    from sglang.srt.distributed import parallel_state
+    from sglang.test.test_utils import publish_build_topology
+
+    store = f"file://{tmp_path_factory.mktemp('store')}/file"
+    parallel_state.init_distributed_environment(1, 0, store, 0, "gloo")
+    publish_build_topology(tp_size=1, ep_size=1, pp_size=1)
+    parallel_state.initialize_model_parallel(backend="gloo")
+
+
+def make_mlp(name="llama.LlamaMLP", dtype=torch.bfloat16):
+    module, kind = name.split(".")
+    mlp = getattr(importlib.import_module(f"sglang.srt.models.{module}"), kind)(64, 96, "silu").to(dtype)
+    torch.manual_seed(0)
+    for weight in mlp.parameters():
+        weight.data.normal_(std=0.1)
+    return mlp
+
+
+def expected(mlp, x):
+    gate, up = F.linear(x.double(), mlp.gate_up_proj.weight.double()).chunk(2, -1)
+    return F.linear(F.silu(gate) * up, mlp.down_proj.weight.double())
+
+
+def assert_near(actual, wanted):
+    assert actual.shape == wanted.shape
+    assert (actual - wanted).norm() <= 0.01 * wanted.norm()
+
+
+@pytest.mark.parametrize("name", ["llama.LlamaMLP", "qwen2.Qwen2MLP", "qwen2_moe.Qwen2MoeMLP"])
+@pytest.mark.parametrize(
+    ("tokens", "served", "declined"),
+    [
+        (3, {"swiglu_gemv": 1, "gemm": 1}, {}),
+        (40, {"gemm": 2}, {"swiglu_gemv: over 16 tokens": 1}),
+        (200, {}, {"swiglu_gemv: over 16 tokens": 1, "gemm: over 64 tokens": 2}),
+    ],
+)
+def test_an_mlp_is_served_at_decode_sizes(calls, name, tokens, served, declined):
+    mlp, x = make_mlp(name), torch.randn(tokens, 64).bfloat16()
+    assert_near(mlp(x), expected(mlp, x))
+    assert (calls.served, calls.declined) == (served, declined)
+
+
+def test_fp32_goes_to_sglang(calls):
+    mlp, x = make_mlp(dtype=torch.float32), torch.randn(2, 64)
+    assert_near(mlp(x), expected(mlp, x))
+    assert (calls.served, calls.declined) == ({}, {"swiglu_gemv: refused xh": 1, "gemm: refused A": 2})
+
+
+def test_a_hook_on_the_projection_still_runs(calls):
+    mlp, seen = make_mlp(), []
+    mlp.gate_up_proj.register_forward_hook(lambda *args: seen.append(args))
+    mlp(torch.randn(2, 64).bfloat16())
+    assert len(seen) == 1 and calls.declined == {"swiglu_gemv: forward hooks": 1}
+
+
+def test_the_batch_invariant_mode_is_left_alone(calls, monkeypatch):
+    monkeypatch.setattr("sglang.srt.batch_invariant_ops.batch_invariant_ops._batch_invariant_MODE", True)
+    make_mlp()(torch.randn(2, 64).bfloat16())
+    assert not calls.served and calls.declined["gemm: batch-invariant mode"] == 2
+
+
+def test_a_bias_an_addend_and_an_output_are_kept(calls):
+    layer = make_mlp().down_proj
+    x, bias, addend, output = (torch.randn(shape).bfloat16() for shape in [(5, 96), (64,), (5, 64), (5, 64)])
+    product = F.linear(x.double(), layer.weight.double(), bias.double())
+    assert_near(layer.quant_method.apply_with_addend(layer, x, addend.clone(), bias), product + addend)
+    assert layer.quant_method.apply_into(layer, x, output, bias) is output
+    assert_near(output, product)
+    assert (calls.served, calls.declined) == ({"gemm": 2}, {})
+
+
+@pytest.mark.parametrize("fp32", [False, True])
+def test_the_output_head_gives_what_sglangs_does(calls, fp32):
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+    from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
+
+    processor, head = LogitsProcessor(SimpleNamespace(vocab_size=128)), ParallelLMHead(128, 64).bfloat16()
+    head.weight.data.normal_()
+    processor.use_fp32_lm_head, x, unfit = fp32, torch.randn(4, 64).bfloat16(), torch.empty(4, 128)
+    logits = processor._compute_lm_head(x, head, out=unfit)
+    stock = inspect.unwrap(LogitsProcessor._compute_lm_head)(processor, x, head, out=unfit)
+    assert logits.dtype == stock.dtype
+    assert_near(logits.double(), stock.double())
+    assert (calls.served, calls.declined) == (
+        ({}, {"gemm, output head: fp32 logits": 1}) if fp32 else ({"gemm, output head": 1}, {})
+    )
