@@ -92,7 +92,7 @@ def test_a_second_turn_after_one_row_ended_early_still_reads_the_codes():
     assert (ids == 0).sum(1).tolist() == [9, 0]
     with decode_calls() as calls:
         done = generate(model, ids, cache, 4)
-    assert distance_from_uncached(model, done) < CLOSE and calls.call_count == 2 * 3
+    assert distance_from_uncached(model, done) < CLOSE and calls.call_count == 2 * 4
 
 
 @pytest.mark.parametrize("window", [12, 320])

@@ -128,6 +128,21 @@ def test_a_sliding_layer_reads_its_codes_and_rounds_no_token_twice():
     assert calls.call_count == 50 and torch.equal(kept, all_keys[:, :, -320:])
 
 
+@pytest.mark.parametrize(("window", "padded"), [(None, False), (None, True), (320, False)])
+def test_a_later_chunk_makes_no_dequantised_copy(window, padded, monkeypatch):
+    model, cache = one_layer(window)
+    k, v, q = torch.randn(3, 2, HEADS, 500, SIZE, generator=generator(), device=DEVICE)
+    k, v = k.sign(), v.sign()
+    q, real = q.repeat(1, 2, 1, 1) / 8, torch.ones(2, 500, dtype=torch.bool, device=DEVICE)
+    real[0, :7] = real[1, 350:380] = not padded
+    attend(model, cache, q[:, :, :350], k[:, :, :350], v[:, :, :350], real[:, :350])
+    monkeypatch.delattr(type(cache.layers[0].history), "dequantized")
+    got = attend(model, cache, q[:, :, 350:], k[:, :, 350:], v[:, :, 350:], real)
+    age = torch.arange(350, 500, device=DEVICE)[:, None] - torch.arange(500, device=DEVICE)
+    wanted = sdpa(q[:, :, 350:], k, v, (age >= 0) & (age < (window or 500)) & real[:, None, None], enable_gqa=True)
+    assert distance(*(each.transpose(1, 2)[real[:, 350:]].flatten(1) for each in (got, wanted))) < SHARP
+
+
 def test_the_largest_fp16_number_stays_finite():
     (_, cache), new = one_layer(None), torch.full((1, HEADS, 1, SIZE), 65504, dtype=torch.float16, device=DEVICE)
     cache.update(new, -new, 0)

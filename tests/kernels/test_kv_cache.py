@@ -389,3 +389,19 @@ def test_a_bad_call_names_the_cause_and_changes_nothing(call, message):
     with pytest.raises((IndexError, TypeError, ValueError), match=message):
         call(cache, *new)
     assert unchanged(cache, before)
+
+
+@either
+def test_a_chunk_attends_as_its_tokens_do_one_at_a_time():
+    cache, q = make(2), normal((2, 20, HEADS, SIZE), generator()).bfloat16()
+    cache.append(*tokens(2, 90))
+    output, lse = cache.attend(q, out=(given := torch.empty_like(q)), window=50, return_lse=True)
+    packed = cache.attend(torch.cat([q[0, -3:], q[1]]), cu_seqlens=ints(0, 3, 23), window=50)
+    assert torch.equal(output, given)
+    torch.testing.assert_close(packed, torch.cat([output[0, -3:], output[1]]), rtol=0.02, atol=0.02)
+    for token in (19, 0):
+        cache.rollback(19 - token)
+        alone = cache.attend(q[:, token], window=50, return_lse=True)
+        torch.testing.assert_close(alone, (output[:, token], lse[:, token]), rtol=0.02, atol=0.05)
+    with pytest.raises(ValueError, match=r"^out: .*contiguous"):
+        cache.attend(q[:, :9], out=given[:, :9])

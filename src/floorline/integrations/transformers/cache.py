@@ -72,8 +72,9 @@ class Int8Cache(Cache):
     """An `Int8KVCache` for each layer of `model`. They grow as needed, and let go of what leaves a sliding window.
 
     It goes wherever transformers' `DynamicCache` does, and leaves the model as it is. Under `sdpa` attention, the
-    default, a step of up to 8 tokens reads the codes with `gqa_decode`; anything else gets one layer dequantised at a
-    time. A model that cannot be served is an error before the first token. No gradient flows through the cache.
+    default, every pass after the first reads the codes with `gqa_decode` or `gqa_prefill`; anything else gets one layer
+    dequantised at a time. A model that cannot be served is an error before the first token. No gradient flows through
+    the cache.
 
     Args:
         model: a decoder in bf16, fp16 or fp32, which may be compiled or have PEFT adapters. An fp32 model's keys,

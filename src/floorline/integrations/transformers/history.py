@@ -4,7 +4,8 @@ Keys, values and queries are [batch, heads, tokens, head_size], as in transforme
 sequences is in NumPy arrays, so that a step without a mask never syncs.
 """
 
-from typing import NoReturn
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,7 +17,10 @@ from floorline.integrations.transformers.masks import MAX_QUERIES, MaskReader, R
 from floorline.ops import Int8KVCache
 
 _BLOCK = 64  # tokens that share scales, and so leave a window together
-_MAX_HEAD_SIZE = 256  # of `gqa_decode`
+_MAX_HEAD_SIZE = 256  # of `gqa_decode` and `gqa_prefill`
+_MASK_AT_ONCE = 2**24  # entries
+# For each cache and window, the latest mask's reading and `_is_causal`, which syncs, so that layers share it.
+_VERDICTS: WeakKeyDictionary[MaskReader, dict[int | None, tuple[Reading, bool]]] = WeakKeyDictionary()
 
 
 def _refuse_gradient(gradient: Tensor) -> NoReturn:
@@ -26,6 +30,20 @@ def _refuse_gradient(gradient: Tensor) -> NoReturn:
 def _count(flags: np.ndarray) -> np.ndarray:
     """Count each row's true flags, without the cast of every flag that `sum` would make."""
     return np.bitwise_count(np.packbits(flags, 1)).sum(1, dtype=np.int64)
+
+
+def _is_causal(mask: Tensor, reading: Reading, window: int | None) -> bool:
+    """Return whether each real query sees just the kept tokens up to itself, within the window. The mask stays put."""
+    kept, tokens = np.concatenate([reading.held, reading.real], 1), reading.real.shape[1]
+    if mask.dtype != torch.bool or mask.shape[1:] != (1, tokens, kept.shape[1]):
+        return False
+    is_kept = torch.from_numpy(kept).to(mask.device)
+    rank, wrong = is_kept.cumsum(1), torch.zeros((), dtype=torch.bool, device=mask.device)
+    for first in range(0, tokens, rows := max(1, _MASK_AT_ONCE // kept.size)):
+        own, is_real = (each[:, -tokens:][:, first : first + rows, None] for each in (rank, is_kept))
+        seen = is_kept[:, None] & (rank[:, None] <= own) & (rank[:, None] > own - (window or kept.shape[1]))
+        wrong |= ((seen != mask[:, 0, first : first + rows]) & is_real).any()
+    return not wrong
 
 
 class Int8History:
@@ -80,19 +98,36 @@ class Int8History:
         """Add new tokens, and return what `sdpa` gives over them and the earlier ones."""
         batch, _, tokens, size = k.shape
         reading = self.masks.read(mask, self._visible(batch), tokens, self.window, self.steps)
-        if self.length and reading.decodable and not causal and size <= _MAX_HEAD_SIZE and self._window_fits(reading):
+        if self.length and not causal and size <= _MAX_HEAD_SIZE and self._kernels_match(reading, mask, q):
             self._forget(reading.held)
-            store = self._append(k, v, reading.real)
             # For one token, transformers may fold a group's heads into the axis of the tokens.
-            queries = q.reshape(batch, -1, tokens, size).transpose(1, 2).to(store.dtype)
-            output = store.attend(queries, sm_scale=scale, window=self.window)
-            self._finish_step()
-            return output.transpose(1, 2).reshape(q.shape).to(q.dtype)
+            output = self.attend_codes(q.reshape(batch, -1, tokens, size), k, v, reading.real, sm_scale=scale)
+            return output.reshape(q.shape)
         k, v = (each.to(q.dtype) for each in self._read(k, v, reading))
         grouped = q.shape[1] != k.shape[1]
         if grouped and mask is not None:  # on a GPU, `enable_gqa` with a mask would store all the scores
             k, v, grouped = repeat_kv(k, q.shape[1] // k.shape[1]), repeat_kv(v, q.shape[1] // v.shape[1]), False
         return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+    def attend_codes(self, q: Tensor, k: Tensor, v: Tensor, real: np.ndarray, **options: Any) -> Tensor:
+        """Add the new tokens that are `real`, and attend causally from the codes, with the options of `gqa_decode`.
+
+        The window counts real tokens, and padding gets zeros.
+        """
+        store = self._append(k, v, real)
+        queries = q.transpose(1, 2).to(store.dtype)
+        if real.all():
+            output = store.attend(queries, window=self.window, **options)
+        else:
+            places = tuple(torch.from_numpy(each).to(q.device) for each in real.nonzero())
+            starts = torch.from_numpy(np.pad(_count(real).cumsum(), (1, 0))).to(q.device)
+            packed = store.attend(queries[places], cu_seqlens=starts, window=self.window, **options)
+            output = torch.zeros_like(queries).index_put(places, packed)
+        self._finish_step()
+        output = output.transpose(1, 2).to(q.dtype)
+        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+            output.requires_grad_().register_hook(_refuse_gradient)
+        return output
 
     def dequantized(self, part: int, dtype: torch.dtype) -> Tensor | None:
         """Return the keys (`part` 0) or values (1) that the next token can see. Padding gets some finite values."""
@@ -129,6 +164,19 @@ class Int8History:
         if self.store is None:
             return np.ones((batch, 0), bool)
         return self.held[:, 1 - self.window :] if self.window else self.held
+
+    def _kernels_match(self, reading: Reading, mask: Tensor | None, q: Tensor) -> bool:
+        """Return whether `attend_codes` shows each real query just the keys that the mask does."""
+        if not self._window_fits(reading):
+            return False
+        if reading.decodable or mask is None or q.shape[2] != reading.real.shape[1]:
+            return reading.decodable
+        if not reading.real[:, -1].all():  # `generate` reads the last position's logits even if it is padding
+            return False
+        verdicts = _VERDICTS.setdefault(self.masks, {})
+        if self.window not in verdicts or verdicts[self.window][0] is not reading:
+            verdicts[self.window] = reading, _is_causal(mask, reading, self.window)
+        return verdicts[self.window][1]
 
     def _window_fits(self, reading: Reading) -> bool:
         """Return whether a window of tokens, as the kernel counts it, reaches no further back than one of positions."""

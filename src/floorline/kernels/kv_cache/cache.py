@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from floorline.kernels.gqa_decode.op import gqa_decode
+from floorline.kernels.gqa_decode.plan import MAX_TOKENS as MAX_DECODED
+from floorline.kernels.gqa_prefill.op import gqa_prefill
 from floorline.kernels.kv_cache.op import APPEND, MAX_CHANNELS, MAX_TOKENS, STATE
 from floorline.kernels.kv_cache.plan import BLOCK, STAGED
 from floorline.kernels.planning import ceil_div
+from floorline.kernels.runtime.op import split_out
 
 _TENSORS = tuple(f"_{name}" if "staged" in name else name for name in STATE)  # the attributes, in the op's order
 
@@ -102,13 +105,32 @@ class Int8KVCache:
             raise ValueError(f"k: is on {k.device}, but the cache is on {self.k_codes.device}")
         APPEND([k, v, counts, *[getattr(self, name) for name in _TENSORS], None], ())
 
-    def attend(self, q: Tensor, **options: Any) -> Any:
-        """Run `gqa_decode` over the cache, with its options, for the queries of the newest 1 to 8 tokens.
+    def attend(self, q: Tensor, *, cu_seqlens: Tensor | None = None, **options: Any) -> Any:
+        """Attend from the codes, for the queries of the newest tokens, with the options of `gqa_decode`.
 
-        A sequence that has lost tokens gets NaN until it is reset.
+        `q` is [batch, Hq, D] or [batch, T, Hq, D], and more than 8 tokens go to `gqa_prefill`. With `cu_seqlens`, it
+        is [tokens, Hq, D], packed as that op takes it. A sequence that has lost tokens gets NaN until it is reset.
         """
-        scales: dict[str, Any] = {"k_scale": self.k_scale, "v_scale": self.v_scale}
-        return gqa_decode(q, self.k_codes, self.v_codes, self.seq_lens, dropped=self.dropped, **scales, **options)
+        held: dict[str, Any] = {"k_scale": self.k_scale, "v_scale": self.v_scale, "dropped": self.dropped}
+        if cu_seqlens is not None:
+            return gqa_prefill(q, self.k_codes, self.v_codes, cu_seqlens, self.seq_lens, **held, **options)
+        if isinstance(q, Tensor) and q.ndim == 4 and q.shape[1] > MAX_DECODED:
+            return self._attend_batched(q, **options)
+        return gqa_decode(q, self.k_codes, self.v_codes, self.seq_lens, **held, **options)
+
+    def _attend_batched(self, q: Tensor, out: Any = None, **options: Any) -> Any:
+        batch, tokens = q.shape[:2]
+        if batch != len(self.seq_lens):
+            raise ValueError(f"q: must have the cache's {len(self.seq_lens)} sequences, got {batch}")
+        given = split_out(out, 2)
+        if any(each.shape[:2] != q.shape[:2] or not each.is_contiguous() for each in given if each is not None):
+            raise ValueError(f"out: for more than {MAX_DECODED} tokens, must be contiguous and start as q's shape does")
+        starts = torch.arange(0, (batch + 1) * tokens, tokens, device=q.device)
+        packed = tuple(None if each is None else each.flatten(0, 1) for each in given)
+        results = self.attend(q.flatten(0, 1), cu_seqlens=starts, out=packed, **options)
+        if isinstance(results, tuple):
+            return tuple(each.unflatten(0, (batch, tokens)) for each in results)
+        return results.unflatten(0, (batch, tokens))
 
     def rollback(self, counts: int | Tensor) -> None:
         """Forget each sequence's newest `counts` tokens (a number, or a tensor [batch]), or all if it has fewer.
