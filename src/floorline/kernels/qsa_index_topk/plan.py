@@ -51,7 +51,7 @@ def group_size(problem: Problem) -> int | None:
 
 
 def programs_per_row(problem: Problem, plan: Plan) -> int:
-    """Count the programs that score a row. They interleave its steps, so that time follows the live length."""
+    """Count the programs that start on a row. The hopper kernel deals the later steps out by the live lengths."""
     if problem.capacity <= TOPK:
         return 0
     return max(1, min(ceil_div(problem.capacity, plan.keys), plan.programs // max(1, problem.length)))
