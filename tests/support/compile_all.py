@@ -58,6 +58,8 @@ def main():
     if "--one-of-each" in sys.argv:
         launches = list({launch.kernel.fn: launch for launch in reversed(launches)}.values())
     kernels = {compiled.hash: compiled for compiled in (launch.compile() for launch in launches)}
+    hashes = {(launch.variant(), launch.compile().hash) for launch in launches}
+    assert len(hashes) == len(dict(hashes)), "two launches of one variant need different kernels"
     report = [
         {
             "name": compiled.name,

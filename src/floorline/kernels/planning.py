@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from floorline.errors import InputError
 from floorline.hardware.device import Device
-from floorline.io.files import cache_dir, replace_text, safe_name
+from floorline.io.files import cache_dir, cache_dir_setting, replace_text, safe_name
 from floorline.io.json import read_json
 
 TABLE_VERSION = 1
@@ -63,9 +63,14 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+@functools.cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind))
+
+
 def describe(value: Any) -> str:
     """Spell a problem or a plan as `name=value ...`."""
-    return " ".join(f"{name}={field}" for name, field in dataclasses.asdict(value).items())
+    return " ".join([f"{name}={getattr(value, name)}" for name in _field_names(type(value))])
 
 
 def problem_key(problem: Any) -> str:
@@ -138,13 +143,22 @@ def write_table(path: Path, device: Device, table: Table) -> None:
     finally:
         os.close(folder)
     read_table.cache_clear()
+    _entries.cache_clear()
+
+
+@functools.lru_cache(4096)
+def _entries(
+    planner: Planner, device: Device, user: bool, kind: type, others: tuple[Any, ...], cache_folder: str | None
+) -> list[tuple[Path, dict[int, Any]]]:
+    """Look a problem up once for all its lengths, since its paths and its key take longer to make than a plan."""
+    paths = [user_table(planner, device), shipped_table(planner, device)] if user else [shipped_table(planner, device)]
+    key = problem_key(kind(1, *others))
+    return [(path, plans) for path in paths if device.is_gpu and (plans := read_table(planner, path).get(key))]
 
 
 def _tuned(planner: Planner, device: Device, problem: Any, user: bool = True) -> list[tuple[Path, dict[int, Any]]]:
-    if not device.is_gpu:
-        return []
-    paths = [user_table(planner, device), shipped_table(planner, device)] if user else [shipped_table(planner, device)]
-    return [(path, read_table(planner, path).get(problem_key(problem), {})) for path in paths]
+    others = tuple([getattr(problem, name) for name in _field_names(type(problem))[1:]])  # the first is `length`
+    return _entries(planner, device, user, type(problem), others, cache_dir_setting())
 
 
 def choose(planner: Planner, problem: Any, device: Device, *, user: bool = True) -> Any:

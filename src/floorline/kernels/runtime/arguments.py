@@ -29,8 +29,7 @@ class Arguments(Generic[T]):
     workspace: T
 
     def __init__(self, names: Iterable[str], values: Iterable[Any]) -> None:
-        for name, value in zip(names, values, strict=True):
-            setattr(self, name, value)
+        self.__dict__ = dict(zip(names, values, strict=True))
 
     @classmethod
     def schema_types(cls) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A planned call, made ready to repeat on any tensors with the same layout. It holds no tensor."""
 
+import contextlib
 import math
 import operator
 import threading
@@ -24,12 +25,13 @@ class _Thread(threading.local):
 
 
 _THREAD = _Thread()
+_HERE = contextlib.nullcontext()
 
 
 def _direct_launch(call: PlannedCall, index: int) -> _Run:
     """Compile and load for GPU `index`, so that a run only allocates and calls the driver."""
     order = [meta.position for meta in (*call.given, *call.missing)]
-    with torch.cuda.device(index):
+    with torch.cuda.device(index) if compat.current_device() != index else _HERE:
         launches = [launch.direct(order) for launch in call.launches()]
     allocations = [(meta.position, meta.shape, meta.strides, meta.dtype) for meta in call.missing]
     empty, current_device, current_stream = compat.empty_on_current_gpu, compat.current_device, compat.current_stream
@@ -79,8 +81,9 @@ def cache_launch(call: PlannedCall, options: tuple[Any, ...], *, dry: bool) -> C
     positions = [meta.position for meta in call.given]
     pick_given = operator.itemgetter(*positions) if len(positions) > 1 else operator.itemgetter(slice(1))
     same_layout = compat.layout_guard(pick_given(call.tensors))
-    check_overlap = overlap_check(call) if call.overwritten and not dry else None
-    overwritten, increment_versions = slice(-len(call.overwritten), None), compat.increment_versions
+    written = len(call.overwritten)
+    check_overlap = overlap_check(call) if written and not dry else None
+    overwritten, increment_versions = slice(-written, None), compat.increment_versions
     # The guard covers `requires_grad`, so a call that has no such tensor never asks about autograd.
     record, grad_enabled = None if dry else gradients.recorder(call), torch.is_grad_enabled
     misalignments = [meta.misalignment for meta in call.given]

@@ -77,8 +77,9 @@ def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     It holds none of them. Dynamo's own guard does this in one C++ call, several times faster than Python could.
     """
-    firsts = [next(j for j, other in enumerate(tensors) if other is t) for t in tensors]
-    if repeats := [(i, j) for i, j in enumerate(firsts) if i != j]:  # Dynamo's guard refuses a tensor given twice
+    if len({*map(id, tensors)}) < len(tensors):  # Dynamo's guard refuses a tensor given twice
+        firsts = [next(j for j, other in enumerate(tensors) if other is t) for t in tensors]
+        repeats = [(i, j) for i, j in enumerate(firsts) if i != j]
         distinct = [i == j for i, j in enumerate(firsts)]
         guard = layout_guard([*compress(tensors, distinct)])
 
@@ -90,7 +91,7 @@ def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
         return with_repeats
     try:
-        sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+        sizes, strides = [[*t.shape] for t in tensors], [[*t.stride()] for t in tensors]
         guards: Any = torch._C._dynamo.guards
         return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     except (AttributeError, TypeError):
@@ -133,6 +134,14 @@ def without_torchs_ptxas() -> Iterator[None]:
         os.environ["TRITON_PTXAS_PATH"] = chosen
 
 
+def specialization(kernel: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """Return the current device, and what of these arguments decides which compiled kernel Triton takes there."""
+    import triton
+
+    device = triton.runtime.driver.active.get_current_device()
+    return device, *kernel.device_caches[device][-1](*arguments)[1]
+
+
 def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """Return a compiled kernel's `run`, and the arguments that stand between the stream and the kernel's own.
 
@@ -148,7 +157,7 @@ def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]
     return run, (compiled.function, compiled.packed_metadata, None, None, None)
 
 
-def rebased(descriptor: Any, base: torch.Tensor) -> Any:
+def rebased(descriptor: Any, base: Any) -> Any:
     """Copy a TMA descriptor onto another tensor of the same layout, without validating that layout again."""
     copy = object.__new__(type(descriptor))
     copy.__dict__ = {**descriptor.__dict__, "base": base}

@@ -1,5 +1,6 @@
 """What a family gives the runtime to make an op."""
 
+import functools
 import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -34,11 +35,15 @@ def touched_entries(args: Any, names: Sequence[str], used: int, axes: int, *chos
     }
 
 
+@functools.cache
+def _kernels(planner: str, implementation: str) -> Any:
+    family = planner.removesuffix(".plan")
+    return importlib.import_module(f"{family}.{'hopper' if implementation == 'hopper' else 'portable'}")
+
+
 def _launches_of_plan(problem: Any, plan: Any, args: Any) -> Sequence[Launch]:
     """Call `launches` of the `hopper` or `portable` module beside the planner. Triton is not imported until then."""
-    family = type(plan).__module__.removesuffix(".plan")
-    kernels = importlib.import_module(f"{family}.{'hopper' if plan.implementation == 'hopper' else 'portable'}")
-    return kernels.launches(problem, plan, args)
+    return _kernels(type(plan).__module__, plan.implementation).launches(problem, plan, args)
 
 
 @dataclass(eq=False)
@@ -68,9 +73,11 @@ class OpContract(Generic[A]):
         self.inputs = {name: kind for name, kind in types.items() if kind.startswith("Tensor")}
         self.options = {name: kind for name, kind in types.items() if name not in self.inputs}
         self.names = (*self.inputs, *self.outputs, "workspace")  # of the `Tensors`
+        self._fields = (*self.names, *self.options)
+        self.required = {position for position, kind in enumerate(self.inputs.values()) if kind == "Tensor"}
         outs = [f"out[{i}]" for i in range(len(self.outputs))] if len(self.outputs) > 1 else ["out"]
         self.labels = (*self.inputs, *outs, "workspace")  # what errors call them
 
     def bind(self, tensors: Sequence[Any], options: Sequence[Any]) -> A:
         """Give names to a call's tensors, or their `TensorMeta`s, and its options."""
-        return self.arguments((*self.names, *self.options), (*tensors, *options))
+        return self.arguments(self._fields, (*tensors, *options))

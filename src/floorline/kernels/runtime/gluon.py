@@ -1,6 +1,8 @@
 # mypy: allow-untyped-defs
 """Gluon's names, under one spelling for every supported Triton."""
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -10,7 +12,8 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia import ampere, hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from floorline.kernels.runtime.tensor_meta import TensorMeta
+from floorline.kernels.runtime import compat
+from floorline.kernels.runtime.tensor_meta import TensorMeta, contiguous_strides
 
 jit, constexpr_function = gluon.jit, gluon.constexpr_function
 async_copy, mma_v2 = ampere.async_copy, ampere.mma_v2
@@ -47,8 +50,20 @@ def warpgroup_local_mma_wait(outstanding: Any, deps: Any, _semantic: Any = None)
     return results
 
 
+@functools.cache
+def _checked_descriptor(dtype: torch.dtype, block: tuple[int, ...], rank: int) -> Any:
+    """Make a descriptor over a stand-in. Triton's checks of a block take 20 us, too long to repeat for each length."""
+    element = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.uint8: gl.uint8}[dtype]
+    tensor = TensorMeta("", 0, (16,) * rank, contiguous_strides((16,) * rank), dtype, 0)
+    layout = gl.NVMMASharedLayout.get_default_for(list(block), element)
+    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.strides), list(block), layout)
+
+
 def tma_descriptor(tensor: TensorMeta, *block: int) -> Any:
     """Return a TMA descriptor over bytes or 16-bit floats, with the swizzle that wgmma wants."""
-    dtype = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.uint8: gl.uint8}[tensor.dtype]
-    layout = gl.NVMMASharedLayout.get_default_for(list(block), dtype)
-    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.strides), list(block), layout)
+    *strides, last = tensor.strides
+    assert last == 1 and all(tensor.shape), f"{tensor.name}: TMA needs contiguous rows, and no empty axis"
+    assert math.gcd(tensor.misalignment, tensor.dtype.itemsize * math.gcd(*strides)) % 16 == 0, "TMA needs 16 bytes"
+    descriptor = compat.rebased(_checked_descriptor(tensor.dtype, block, len(tensor.shape)), tensor)
+    descriptor.shape, descriptor.strides = [*tensor.shape], [*tensor.strides]
+    return descriptor

@@ -73,9 +73,11 @@ def record_traced(name: str, tensors: Sequence[Tensor | None], first_output: int
 def recorder(call: PlannedCall) -> Callable[[Tensors], None] | None:
     """Return a function that puts an eager call's results into autograd's graph, or None if nothing leads there."""
     source_positions = [meta.position for meta in call.given if call.tensors[meta.position].requires_grad]
+    if not source_positions:
+        return None
     overwritten = [meta.position for meta in call.overwritten if meta.dtype.is_floating_point]
     allocated = [meta.position for meta in call.missing if meta.dtype.is_floating_point]
-    if not source_positions or not (overwritten or allocated):
+    if not (overwritten or allocated):
         return None
     aliases = compat.failing_aliases(_message(call.op.name), 1 + len(source_positions))
 

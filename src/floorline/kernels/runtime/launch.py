@@ -1,10 +1,11 @@
 """A kernel launch described as data, and the ways to carry it out."""
 
+import functools
 import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,7 +28,25 @@ def _is_descriptor(argument: Any) -> bool:
     return isinstance(getattr(argument, "base", None), TensorMeta)
 
 
-@dataclass(frozen=True)
+@functools.cache
+def _descriptor_indices(*kinds: type) -> list[int]:
+    return [i for i, kind in enumerate(kinds) if kind.__name__ == "TensorDescriptor"]
+
+
+class _Loaded(NamedTuple):
+    """A compiled kernel on one GPU. A slot is an index into the arguments of `run`."""
+
+    run: Callable[..., None]
+    fixed: tuple[Any, ...]  # the arguments between the stream and the kernel's own
+    pointer_slots: list[int]
+    descriptor_slots: list[int]
+    kept: object  # Triton unloads a kernel that nothing holds
+
+
+_LOADED: dict[tuple[Any, ...], _Loaded] = {}
+
+
+@dataclass(slots=True)
 class Launch:
     kernel: Any
     grid: tuple[int, int, int]
@@ -50,19 +69,38 @@ class Launch:
         options = {**COMMON_OPTIONS, **self.options}
         return lambda: kernel[grid](*arguments, **options)
 
+    def variant(self) -> tuple[Any, ...]:
+        """Return what decides the compiled kernel, by Triton's own rules but in a quarter of the time of `compile`."""
+        # Triton spells a descriptor's layout out as text, so descriptors are left out and told apart here.
+        plain, tiles = [*self.arguments], []
+        for i in _descriptor_indices(*map(type, plain)):
+            each, plain[i] = plain[i], None
+            tiles += i, each.base.dtype, *each.block_shape, getattr(each, "layout", None)
+        return id(self.kernel), compat.specialization(self.kernel, plain), *tiles, *self.options.items()
+
+    def _loaded(self) -> _Loaded:
+        if not (loaded := _LOADED.get(key := self.variant())):
+            with COMPILE_LOCK:
+                compiled = self.compile()
+                run, fixed = compat.direct_launcher(compiled)
+            slots = [*enumerate(self.arguments, len(self.grid) + 1 + len(fixed))]
+            pointers = [i for i, each in slots if isinstance(each, TensorMeta)]
+            descriptors = [i for i, each in slots if _is_descriptor(each)]
+            loaded = _LOADED[key] = _Loaded(run, fixed, pointers, descriptors, (self.kernel, compiled))
+        return loaded
+
     def direct(self, order: Sequence[int]) -> DirectLaunch:
         """Compile and load now, and leave only the stream and the addresses to fill in.
 
         `order` gives the positions of the tensors whose addresses each launch will get.
         """
-        with COMPILE_LOCK:
-            compiled = self.compile()
-            run, fixed = compat.direct_launcher(compiled)
+        run, fixed, pointer_slots, descriptor_slots, _ = self._loaded()
         template: list[Any] = [*self.grid, None, *fixed, *self.arguments]
-        address_at = {position: len(template) + i for i, position in enumerate(order)}  # in `template + addresses`
-        sources = [address_at[v.position] if isinstance(v, TensorMeta) else i for i, v in enumerate(template)]
+        sources = [*range(len(template))]  # in `template + addresses`
+        for i in pointer_slots:
+            sources[i] = len(template) + order.index(template[i].position)
         pick = operator.itemgetter(*sources)
-        descriptors = [(i, value, value.base.position) for i, value in enumerate(template) if _is_descriptor(value)]
+        descriptors = [(i, template[i], template[i].base.position) for i in descriptor_slots]
         rebased = compat.rebased
 
         def launch(stream: int, tensors: Sequence[Any], addresses: list[int]) -> None:
@@ -72,5 +110,4 @@ class Launch:
                 values[i] = rebased(descriptor, tensors[position])
             run(*pick(values))
 
-        launch.compiled = compiled  # type: ignore[attr-defined]  # Triton unloads a kernel that nothing holds
         return launch

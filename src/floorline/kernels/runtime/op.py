@@ -23,6 +23,7 @@ MAX_SHAPES = 4096
 MAX_LAYOUTS_PER_SHAPE = 32
 
 REGISTERED: dict[str, "Op[Any]"] = {}  # by the name that torch's dispatcher shows, such as "floorline::gemm"
+_NO_OVERRIDES = Overrides()
 _LIBRARY = torch.library.Library("floorline", "FRAGMENT")
 
 
@@ -61,8 +62,8 @@ class Op(OpContract[A]):
         if in_forward_ad():
             gradients.refuse_tangents(self.name, tensors)
         overrides = OVERRIDES.get()
-        try:
-            key = (overrides, options, tensors[0].shape, *map(type, tensors))
+        try:  # with the second shape, a cache that grows by a token is not tried against all its earlier lengths
+            key = (overrides, options, tensors[0].shape, getattr(tensors[1], "shape", None), *map(type, tensors))
             cached = self._cache.get(key, ())
         except (AttributeError, TypeError):  # not a tensor, or an unhashable option: the checks will name it
             key, cached = (), ()
@@ -72,7 +73,7 @@ class Op(OpContract[A]):
 
         if not dispatched and torch.jit.is_tracing():  # the guards see the tracer, so no cached launch has run
             return self._trace(tensors, options)
-        overrides = overrides or Overrides()
+        overrides = overrides or _NO_OVERRIDES
         with COMPILE_LOCK:
             call = plan_call(self, tensors, options, overrides)
             launch = cache_launch(call, options, dry=overrides.dry)

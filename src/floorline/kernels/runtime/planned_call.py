@@ -15,7 +15,7 @@ from floorline.kernels.runtime.plan_choice import choose_plan, device_info
 from floorline.kernels.runtime.tensor_meta import TensorMeta, contiguous_strides
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class PlannedCall:
     op: OpContract[Any]
     tensors: Tensors
@@ -48,18 +48,28 @@ class PlannedCall:
 
 def _describe(op: OpContract[Any], tensors: Tensors) -> list[TensorMeta | None]:
     """Return each tensor's layout, having checked that all are dense and on one device."""
-    metas: list[TensorMeta | None] = []
-    for position, (name, label, x) in enumerate(zip(op.names, op.labels, tensors, strict=True)):
-        if x is None and op.inputs.get(name) != "Tensor":
-            metas.append(None)
+    metas: list[TensorMeta | None] = [None] * len(tensors)
+    device = getattr(tensors[0], "device", None)
+    for position, x in enumerate(tensors):
+        if x is None and position not in op.required:
             continue
+        label = op.labels[position]
         if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
             got = x.layout if isinstance(x, torch.Tensor) else type(x).__name__
             raise TypeError(f"{label}: must be a dense torch.Tensor, got {got}")
-        if x.device != tensors[0].device:
-            raise ValueError(f"{label}: is on {x.device}, but {op.labels[0]} is on {tensors[0].device}")
-        metas.append(TensorMeta(label, position, tuple(x.shape), x.stride(), x.dtype, x.data_ptr() & 15))
+        if x.device != device:
+            raise ValueError(f"{label}: is on {x.device}, but {op.labels[0]} is on {device}")
+        metas[position] = TensorMeta(label, position, tuple(x.shape), x.stride(), x.dtype, x.data_ptr() & 15)
     return metas
+
+
+def _describe_new(
+    op: OpContract[Any], args: Any, position: int, shape: Sequence[int], dtype: torch.dtype
+) -> TensorMeta:
+    """Describe a tensor that is yet to be allocated, and add it to `args`."""
+    meta = TensorMeta(op.labels[position], position, tuple(shape), contiguous_strides(shape), dtype, 0)
+    setattr(args, op.names[position], meta)
+    return meta
 
 
 def plan_call(op: OpContract[Any], tensors: Tensors, options: tuple[Any, ...], overrides: Overrides) -> PlannedCall:
@@ -68,11 +78,6 @@ def plan_call(op: OpContract[Any], tensors: Tensors, options: tuple[Any, ...], o
     args = op.bind(metas, options)
     op.check(args)
 
-    def describe_new(position: int, shape: Sequence[int], dtype: torch.dtype) -> TensorMeta:
-        meta = TensorMeta(op.labels[position], position, tuple(shape), contiguous_strides(shape), dtype, 0)
-        setattr(args, op.names[position], meta)
-        return meta
-
     for position, spec in enumerate(op.output_specs(args), len(op.inputs)):
         output = metas[position]
         if spec and output:
@@ -80,22 +85,24 @@ def plan_call(op: OpContract[Any], tensors: Tensors, options: tuple[Any, ...], o
             output.require(shape, [dtype])
             output.require_no_overlap()
         elif spec:
-            missing.append(describe_new(position, *spec))
+            missing.append(_describe_new(op, args, position, *spec))
         elif output:
             raise ValueError(f"{output.name}: this call has no such output")
 
-    problem, device = op.problem(args), overrides.device or device_info(tensors[0].device)
-    plan, cacheable = choose_plan(op, problem, device, overrides, tensors[0].device)
-    call = PlannedCall(op, tensors, args, [meta for meta in metas if meta], missing, problem, device, plan, cacheable)
+    problem, tensors_on = op.problem(args), tensors[0].device
+    device = overrides.device or device_info(tensors_on)
+    plan, cacheable = choose_plan(op, problem, device, overrides, tensors_on)
+    call = PlannedCall(op, tensors, args, [*filter(None, metas)], missing, problem, device, plan, cacheable)
+    needed = call.workspace_bytes
     if workspace := metas[-1]:
         workspace.require(["bytes"], [torch.uint8])
-        if workspace.shape[0] < call.workspace_bytes:
-            raise ValueError(f"workspace: this call needs {call.workspace_bytes} bytes, got {workspace.shape[0]}")
+        if workspace.shape[0] < needed:
+            raise ValueError(f"workspace: this call needs {needed} bytes, got {workspace.shape[0]}")
         if workspace.misalignment:
             raise ValueError("workspace: its address must be divisible by 16")
     else:  # described even if this plan needs none, so that other plans for the layout can be compiled
-        workspace = describe_new(len(tensors) - 1, [call.workspace_bytes], torch.uint8)
-        if call.workspace_bytes:
+        workspace = _describe_new(op, args, len(tensors) - 1, [needed], torch.uint8)
+        if needed:
             missing.append(workspace)
     return call
 

@@ -20,10 +20,23 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size or 1
+    return tuple(strides[::-1])
 
 
-@dataclass(frozen=True)
+def _fits(shape: Sequence[int], wanted: Sequence[int | str]) -> bool:
+    if len(shape) != len(wanted):
+        return False
+    for axis, size in enumerate(wanted):  # noqa: SIM110  a generator takes twice as long
+        if size != shape[axis] and isinstance(size, int):
+            return False
+    return True
+
+
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes five times as long to make
 class TensorMeta:
     name: str  # as errors call it
     position: int  # among the call's tensors
@@ -41,10 +54,10 @@ class TensorMeta:
         if self.dtype not in dtypes:
             choices = " or ".join(map(dtype_name, dtypes))
             raise TypeError(f"{self.name}: dtype must be {choices}, got {dtype_name(self.dtype)}")
-        if len(shape) != len(self.shape) or any(
-            isinstance(wanted, int) and wanted != size for wanted, size in zip(shape, self.shape, strict=True)
-        ):
+        if shape != self.shape and not _fits(self.shape, shape):
             raise ValueError(f"{self.name}: shape must be [{', '.join(map(str, shape))}], got {list(self.shape)}")
+        if not packed or (packed == 1 and self.strides[-1:] == (1,)):
+            return
         dense = contiguous_strides(self.shape)
         if 0 not in self.shape and any(self.shape[i] > 1 and self.strides[i] != dense[i] for i in range(-packed, 0)):
             if packed == 1:
@@ -62,7 +75,7 @@ class TensorMeta:
 
 
 def require_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise TypeError(f"{name}: must be a Python number, got {type(value).__name__}")
     if not math.isfinite(value):
         raise ValueError(f"{name}: must be finite, got {value}")
