@@ -1,11 +1,14 @@
 """Check that `Int8Cache` serves each of transformers' causal language models rightly, or refuses it in time.
 
-    python tools/sweep_models.py [MODEL_TYPE ...]
+    python tools/sweep_models.py [--enable] [MODEL_TYPE ...]
 
 Each model is built tiny, with random weights, and generates past its sliding window. It is right if it keeps the
 cache and gives the logits that it gives with its default cache, for the same tokens. Any other outcome than that or a
 refusal before the first token gives exit status 1. A model that is too large to shrink, or that does not generate
 with its default cache at these sizes, is listed as untested.
+
+With --enable it checks `enable` instead, in bf16: the logits must be the stock model's, whether the calls were all
+served, or partly, or all declined.
 """
 
 import argparse
@@ -21,7 +24,7 @@ import transformers
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from floorline.integrations.transformers import Int8Cache
+from floorline.integrations.transformers import Int8Cache, enable
 
 CLOSE = 0.05  # of the logits' norm
 MAX_PARAMETERS = 30e6
@@ -154,11 +157,21 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
 
 
-def check_case(model: transformers.PreTrainedModel, case: Case) -> tuple[str, str]:
+def _distance(ours: Dictation, theirs: Dictation) -> float:
+    got, wanted = (torch.stack(each.logits).nan_to_num(torch.nan, neginf=0.0) for each in (ours, theirs))
+    norms = wanted.norm(dim=-1).clamp(min=1e-6)  # XLM gives zeros for a row that is padded on the left
+    return ((got - wanted).norm(dim=-1) / norms).max().item()
+
+
+def _dictations(case: Case) -> tuple[Dictation, Dictation]:
     shape = (2, case.prompt + 2 * NEW_TOKENS + 3)
     ids = torch.randint(3, VOCABULARY, shape, generator=torch.Generator().manual_seed(1))
     ids[1, : case.padding] = 0
-    theirs, ours = Dictation(ids), Dictation(ids)
+    return Dictation(ids), Dictation(ids)
+
+
+def check_case(model: transformers.PreTrainedModel, case: Case) -> tuple[str, str]:
+    theirs, ours = _dictations(case)
     cache = Int8Cache(model)
     try:
         length = two_turns(model, case, theirs, None).get_seq_length()
@@ -170,9 +183,7 @@ def check_case(model: transformers.PreTrainedModel, case: Case) -> tuple[str, st
         if isinstance(error, NotImplementedError) and "Int8Cache" in str(error) and not ours.logits:
             raise
         return "wrong", f"{case}, after {len(ours.logits)} tokens: {_describe(error)}"
-    got, wanted = (torch.stack(each.logits).nan_to_num(torch.nan, neginf=0.0) for each in (ours, theirs))
-    norms = wanted.norm(dim=-1).clamp(min=1e-6)  # XLM gives zeros for a row that is padded on the left
-    distance = ((got - wanted).norm(dim=-1) / norms).max().item()
+    distance = _distance(ours, theirs)
     if not kept:
         return "wrong", f"{case}: the cache was not kept"
     return "right" if distance < CLOSE else "wrong", f"{distance:.3f}"
@@ -211,10 +222,33 @@ def check(kind: str) -> tuple[str, str]:
     return "right", " ".join(distances)
 
 
+def check_enable(kind: str) -> tuple[str, str]:
+    """Return "served", "partly", "declined", "wrong" or "untested", and the distance with the reasons, or the cause."""
+    runs = [(case, *_dictations(case)) for case in (Case(8, 9, 0), Case(8, 12, 3))]
+    try:
+        model = tiny_model(kind, 8).bfloat16()
+        for case, theirs, _ in runs:
+            two_turns(model, case, theirs, None)
+    except Exception as error:
+        return "untested", _describe(error)
+    try:
+        with enable(model) as handle:
+            for case, _, ours in runs:
+                two_turns(model, case, ours, None)
+    except Exception as error:
+        return "wrong", _describe(error)
+    distance = max(_distance(ours, theirs) for _, theirs, ours in runs)
+    outcome = ("partly" if handle.declined else "served") if handle.served else "declined"
+    right = distance < CLOSE if handle.served else distance == 0
+    return outcome if right else "wrong", f"{distance:.3f} {'; '.join(handle.declined)}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE", help="such as llama; all of them by default")
-    kinds = parser.parse_args().kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    parser.add_argument("--enable", action="store_true", help="check enable(), not Int8Cache")
+    arguments = parser.parse_args()
+    kinds = arguments.kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if unknown := set(kinds) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         parser.error(f"not causal language models of transformers: {', '.join(sorted(unknown))}")
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # some models look for kernels there
@@ -222,7 +256,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     counts: collections.Counter[str] = collections.Counter()
     for kind in kinds:
-        outcome, detail = check(kind)
+        outcome, detail = (check_enable if arguments.enable else check)(kind)
         counts[outcome] += 1
         print(f"{kind:28} {outcome:9} {detail}", flush=True)
     print(f"transformers {transformers.__version__}:", ", ".join(f"{count} {each}" for each, count in counts.items()))
