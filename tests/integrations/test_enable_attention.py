@@ -90,3 +90,19 @@ def test_a_step_over_a_static_cache_compiles_once_as_one_graph():
         generate(model, prompt, None, 5, cache_implementation="static", compile_config=config), prompt != 0
     )
     assert len(graphs) == 1 and handle.served == {"attention": 2, "gqa_decode": 2}
+
+
+@pytest.mark.slow
+def test_continuous_batching_runs_the_stock_code():
+    model, prompts = family("llama"), [[5, 6, 7], [8]]
+    options = {
+        "generation_config": transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1),
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(
+            num_blocks=4, max_batch_tokens=16, auto_switch_to_flash=False
+        ),
+        "progress_bar": False,
+    }
+    wanted = [each.generated_tokens for each in model.generate_batch(prompts, **options).values()]
+    with enable(model) as handle:
+        assert [each.generated_tokens for each in model.generate_batch(prompts, **options).values()] == wanted
+    assert len(wanted[0]) == 3 and not handle.served and handle.declined["attention: continuous batching"] == 1

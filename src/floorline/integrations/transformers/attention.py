@@ -19,10 +19,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from floorline import ops
 from floorline.integrations.handle import Handle
 from floorline.integrations.transformers.masks import MAX_QUERIES
-from floorline.integrations.transformers.patches import Mark, patch
+from floorline.integrations.transformers.patches import Mark, patch, replace_method
 
 NAMES = {"sdpa": "floorline", "eager": "floorline_eager"}  # ours, by the implementation that takes declined calls
-_HEAD_SIZES = (64, 128, 256)  # that both `attention` and `gqa_decode` have tuned kernels for
+_MAX_HEAD_SIZE = 256
+_STEP_HEAD_SIZES = (64, 128, 256)  # that `gqa_decode` has tuned kernels for; `attention` takes any multiple of 8
 # Keywords that reach an attention function and do not change its result. The window is read from the mask.
 _PASSED_ALONG = frozenset(
     {"cache", "cache_position", "position_ids", "use_cache", "sliding_window", "return_dict", "logits_to_keep"}
@@ -102,6 +103,13 @@ def _stock_eager(module: nn.Module) -> Callable[..., Any] | None:
     return found[0] if len(found) == 1 else None
 
 
+def _has_kernel(q: Tensor, v: Tensor) -> bool:
+    size, value_size = q.shape[3], v.shape[3]
+    if q.shape[2] <= MAX_QUERIES:
+        return size == value_size and (size in _STEP_HEAD_SIZES if q.is_cuda else size <= _MAX_HEAD_SIZE)
+    return max(size, value_size) <= _MAX_HEAD_SIZE and not (q.is_cuda and (size % 8 or value_size % 8))
+
+
 def _declined(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, dropout: float, options: dict[str, Any]
 ) -> str | None:
@@ -118,10 +126,10 @@ def _declined(
     for name, value in options.items():
         if value is not None and value is not False and name not in _PASSED_ALONG:
             return name
-    if not (q.ndim == 4 and k.shape == v.shape and len(k) == len(q) and q.numel() and k.numel()):
+    if not (q.ndim == 4 and k.shape[:3] == v.shape[:3] and len(k) == len(q) and q.numel() and k.numel()):
         return "shapes"
-    if q.shape[3] > max(_HEAD_SIZES) or (q.is_cuda and q.shape[3] not in _HEAD_SIZES):
-        return "head size"
+    if not _has_kernel(q, v):
+        return "a head size with no tuned kernel"
     if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1:
         return "strides"
     if q.device.type != "cpu" and not (q.is_cuda and _is_hopper(q.device)):
@@ -188,21 +196,44 @@ def _can_switch(kind: type[PreTrainedModel], stock: str) -> bool:
     return not re.search(rf"""_attn_implementation (==|!=|in|not in) .*["']{stock}["']""", source)
 
 
+def _models(model: PreTrainedModel) -> list[PreTrainedModel]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def _stock_name(model: PreTrainedModel) -> str:
+    """Look through our name, which a config may already have: it can be shared, or copied, while it is switched."""
+    name = model.config._attn_implementation
+    return next((stock for stock, ours in NAMES.items() if ours == name), name)
+
+
+def _before_continuous_batching(
+    handle: Handle, model: PreTrainedModel, stock: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Switch back for good, since continuous batching refuses our name, and its thread outlives this call."""
+    handle.decline("attention: continuous batching")
+    for inner in _models(model):
+        inner.config._attn_implementation_internal = _stock_name(inner)
+    return stock(*args, **kwargs)
+
+
 def serve_attention(handle: Handle, model: PreTrainedModel) -> None:
     """Switch the model, and each model inside it, from `sdpa` or `eager` to our attention."""
-    stocks = {ours: stock for stock, ours in NAMES.items()}  # a config may be shared, or copied, while it is switched
-    for inner in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
-        stock = stocks.get(inner.config._attn_implementation, inner.config._attn_implementation)
+    for inner in _models(model):
+        stock = _stock_name(inner)
         modules = [each for each in inner.modules() if getattr(each, "config", None) is inner.config]
         callers = [each for each in modules if "ALL_ATTENTION_FUNCTIONS" in _names_in_forward(each)]
         if stock not in NAMES:
             handle.decline(f"attention: it is set to {stock}")
         elif not _can_switch(type(inner), stock) or (stock == "eager" and not all(map(_stock_eager, callers))):
-            handle.decline(f"attention: {type(inner).__name__} has code of its own for {stock}")
+            handle.decline(f"attention: the model has code of its own for {stock}")
         else:
             patch(handle, inner.config, "_attn_implementation_internal", NAMES[stock])
             for module in callers:
                 patch(handle, module, "_floorline", Mark(handle))
+    if hasattr(model, "init_continuous_batching"):
+        replace_method(
+            handle, model, "init_continuous_batching", functools.partial(_before_continuous_batching, handle)
+        )
 
 
 def _names_in_forward(module: nn.Module) -> tuple[str, ...]:

@@ -84,7 +84,7 @@ class Block(NamedTuple):
 
 
 class Decoder(NamedTuple):
-    embedding: nn.Module
+    embedding: nn.Embedding
     rotary: nn.Module
     blocks: tuple[Block, ...]
     norm: Norm

@@ -40,8 +40,8 @@ def _plain_tensors() -> Iterator[None]:
 class Generation(StoppingCriteria):
     """One call of `generate`. As a stopping criterion, it starts each step early."""
 
-    def __init__(self, fast: FastForward | None, stock_loop: bool) -> None:
-        self.fast, self.may_start_early = fast, stock_loop
+    def __init__(self, fast: FastForward | None, stock_loop: bool, streams: bool) -> None:
+        self.fast, self.may_start_early, self.streams = fast, stock_loop, streams
         self.cache: Cache | None = None
         self.declined: str | None = None
         self.cache_is_seen = True  # by the caller, after `generate`
@@ -60,6 +60,8 @@ class Generation(StoppingCriteria):
         if not (session and call and self.fast and self.may_start_early) or self.started:
             return False
         length, step = session.stores.length, session.step
+        if step is None and self.streams:  # the first token should not wait for a step to be set up
+            return False
         if input_ids.shape[1] >= self.max_length or self._hooks != RemovableHandle.next_id:
             return False
         if (session.stores.recurrent and self.cache_is_seen) or not len(call.inputs) == len(
@@ -99,7 +101,7 @@ class Hooks:
 
     def generate(self, model: PreTrainedModel, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         stock_loop = kwargs.get("custom_generate") is None and not any(is_replaced(model, name) for name in _LOOP)
-        generation = Generation(self.fast, stock_loop)
+        generation = Generation(self.fast, stock_loop, kwargs.get("streamer") is not None)
         token = _GENERATION.set(generation)
         try:
             return stock(*args, **kwargs)

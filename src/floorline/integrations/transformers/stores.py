@@ -186,6 +186,10 @@ class Int8Store:
         if not tokens.is_step:
             self.layer.lazy_initialization(k, v)
             real = np.ones(k.shape[:2], bool) if padding is None else padding.shown[:, -k.shape[1] :]
+            if self.history.length and real[:, -1].all():
+                q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+                output = self.history.attend_codes(q, k, v, real, sink=mixer.sink, sm_scale=mixer.scale)
+                return output.transpose(1, 2).contiguous()
             keys, values = self.history.read(k.transpose(1, 2), v.transpose(1, 2), real)
             return _prefill(mixer, q, keys.transpose(1, 2), values.transpose(1, 2), padding)
         assert self._codes is not None
