@@ -1,11 +1,13 @@
 """What the INT8 cache costs a real model: perplexity and next-token agreement beside the unquantised cache.
 
-    python examples/kv_quality.py [--model NAME] [--text FILE] [--tokens N] [--dtype bfloat16]
+    python examples/kv_quality.py [--model NAME] [--text FILE] [--tokens N] [--dtype bfloat16] [--enable]
 
-After a short prompt the text's tokens go in one at a time, so that no scale sees a later token.
+After a short prompt the text's tokens go in one at a time, so that no scale sees a later token. With --enable,
+the second run has floorline's fast pass in place of the INT8 cache. --model may be a folder.
 """
 
 import argparse
+import copy
 import hashlib
 import platform
 from pathlib import Path
@@ -14,7 +16,7 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from floorline.integrations.transformers import Int8Cache
+from floorline.integrations.transformers import Int8Cache, enable
 
 PROMPT = 32
 TOPIC = "types"  # "The standard type hierarchy" of the Python Language Reference, under the PSF License
@@ -28,12 +30,12 @@ def predictions(model, tokens, cache):
         yield model(token.view(1, 1), cache=cache).logits[0, 0].double().log_softmax(-1)
 
 
-def compare(model, tokens):
+def compare(model, ours, cache, tokens):
     """Return for each prediction both losses, whether the likeliest token is the same, and the KL divergence."""
-    runs = (predictions(model, tokens, cache) for cache in (DynamicCache(), Int8Cache(model)))
+    runs = predictions(model, tokens, DynamicCache(config=model.config)), predictions(ours, tokens, cache)
     rows = [
-        [-plain[target], -int8[target], plain.argmax() == int8.argmax(), (plain.exp() * (plain - int8)).sum()]
-        for target, plain, int8 in zip(tokens[PROMPT + 1 :], *runs, strict=True)
+        [-plain[target], -other[target], plain.argmax() == other.argmax(), (plain.exp() * (plain - other)).sum()]
+        for target, plain, other in zip(tokens[PROMPT + 1 :], *runs, strict=True)
     ]
     return torch.tensor(rows, dtype=torch.float64).unbind(1)
 
@@ -44,7 +46,10 @@ def main():
     parser.add_argument("--text", type=Path, help=f"a UTF-8 file; by default, Python's help topic {TOPIC!r}")
     parser.add_argument("--tokens", type=int, default=2048, help="how many to predict")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--enable", action="store_true", help="compare enable(model) with the stock model")
     options = parser.parse_args()
+    if options.enable and options.dtype == "float32":
+        parser.error("--enable needs --dtype bfloat16 or float16")
     try:
         text = options.text.read_text(encoding="utf-8-sig") if options.text else topics[TOPIC]
     except (OSError, UnicodeError) as error:
@@ -55,15 +60,19 @@ def main():
     if not 2 <= options.tokens <= (most := len(tokens) - PROMPT - 1):
         parser.error(f"--tokens: must be at least 2, and this text allows {max(most, 0)}")
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype).to(device)
-    plain, int8, same, divergence = compare(model, tokens[: PROMPT + 1 + options.tokens])
+    ours = copy.deepcopy(model) if options.enable else model
+    handle, cache = (enable(ours), DynamicCache(config=model.config)) if options.enable else (None, Int8Cache(model))
+    plain, changed, same, divergence = compare(model, ours, cache, tokens[: PROMPT + 1 + options.tokens])
 
     name = options.text or f"help topic {TOPIC!r} of Python {platform.python_version()}"
-    change = int8 - plain
+    change = changed - plain
     print(f"{options.model}, {options.dtype}, on {device}")
     print(f"text: {name}, SHA-256 {hashlib.sha256(text.encode()).hexdigest()[:16]}, {len(same)} predictions")
-    print(f"perplexity: {plain.mean().exp():.4f} unquantised, {int8.mean().exp():.4f} INT8")
+    print(f"perplexity: {plain.mean().exp():.4f} stock, {changed.mean().exp():.4f} {'enabled' if handle else 'INT8'}")
     print(f"rise: {change.mean().expm1():+.3%}, standard error {change.std() / len(change) ** 0.5:.3%}")
     print(f"same next token: {same.mean():.2%}; mean KL divergence: {divergence.mean():.2e}")
+    if handle:
+        print(handle)
 
 
 if __name__ == "__main__":

@@ -387,7 +387,7 @@ def test_a_cache_left_half_written_says_so():
 
 def test_the_quality_example_scores_what_the_model_scores():
     model, ids = tiny(), token_ids(1, 50)
-    plain, int8, _, divergence = example("kv_quality").compare(model, ids[0])
+    plain, int8, _, divergence = example("kv_quality").compare(model, model, Int8Cache(model), ids[0])
     wanted = torch.nn.functional.cross_entropy(model(ids).logits[0, 32:-1], ids[0, 33:], reduction="none")
     assert torch.allclose(plain.float(), wanted.cpu(), atol=1e-4)
     assert 0 < (int8 - plain).abs().max() < 0.2 and 0 < divergence.min() < divergence.max() < 0.01

@@ -79,8 +79,8 @@ FAMILIES = {
         "layer_types": ["linear_attention", "full_attention"],
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 32,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 64,
     },
     "gpt_oss": {"sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 4},  # no near tie changes an expert
 }
