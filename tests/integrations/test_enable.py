@@ -146,16 +146,19 @@ def test_a_pipeline_with_padding_and_several_samples():
     assert (handle.served["step"], handle.declined) == (3, {})
 
 
-def test_threads_generate_at_once():
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 1}])
+def test_threads_generate_at_once(options):
     model, prompts, found = family("llama"), [token_ids(2, 5 + i) for i in range(3)], {}
     enable(model)
     threads = [
-        threading.Thread(target=lambda i=i: found.update({i: generate(model, prompts[i], None, 12).sequences}))
+        threading.Thread(
+            target=lambda i=i: found.update({i: generate(model, prompts[i], None, 8, **options).sequences})
+        )
         for i in range(3)
     ]
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
-    assert all(torch.equal(found[i], generate(model, prompts[i], None, 12).sequences) for i in range(3))
+    assert all(torch.equal(found[i], generate(model, prompts[i], None, 8).sequences) for i in range(3))
 
 
 def hooked(model):

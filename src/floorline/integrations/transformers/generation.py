@@ -23,6 +23,7 @@ from floorline.integrations.handle import Handle
 from floorline.integrations.transformers.decoder import Declined
 from floorline.integrations.transformers.forward import Call, FastForward, Session
 from floorline.integrations.transformers.patches import is_replaced
+from floorline.integrations.transformers.step import SAMPLERS
 from floorline.integrations.transformers.stores import Padding
 
 _ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
@@ -48,6 +49,7 @@ class Generation(StoppingCriteria):
         self.max_length = self.most_positions = 0  # of the token ids, and of the cache
         self.session: Session | None = None  # if the last call of `forward` was served
         self.started = False
+        self.at_end = contextlib.ExitStack()
         self._call: Call | None = None  # the last that was checked in full
         self._length = self._hooks = 0  # after it: the cache's length, and torch's count of all the hooks ever made
 
@@ -82,6 +84,7 @@ class Generation(StoppingCriteria):
         return False
 
     def end(self) -> None:
+        self.at_end.close()
         if self.session and self.session.step:
             if self.started:
                 self.session.step.cancel()
@@ -130,6 +133,8 @@ class Hooks:
         if (generation := self._generation()) and generation.cache is None:
             generation.cache, generation.most_positions = cache, max_cache_length
             generation.cache_is_seen = given is not None or generation_config.return_dict_in_generate
+            if generation_config.do_sample:
+                generation.at_end.enter_context(SAMPLERS.include_this_thread())
             if not is_plain or generation_config.is_assistant:
                 generation.declined = "assisted generation" if is_plain else generation_mode.value.replace("_", " ")
             if given is not None:  # the inputs may be only the new tokens, which the length then counts from

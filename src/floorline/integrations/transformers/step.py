@@ -1,6 +1,8 @@
 """The decode step: one token for each sequence, run once as it is and then replayed as a CUDA graph."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,6 +10,31 @@ from torch import Tensor
 
 from floorline.integrations.transformers import passes
 from floorline.integrations.transformers.stores import Padding, Stores, Tokens
+
+
+class Samplers:
+    """The threads that are sampling tokens. While one thread captures, torch refuses random numbers to all others."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()  # held through a capture
+        self._threads: list[int] = []
+
+    @contextlib.contextmanager
+    def include_this_thread(self) -> Iterator[None]:
+        with self.lock:
+            self._threads.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._threads.remove(threading.get_ident())
+
+    @property
+    def elsewhere(self) -> bool:
+        return bool({*self._threads} - {threading.get_ident()})
+
+
+SAMPLERS = Samplers()
 
 
 class Lane:
@@ -88,12 +115,14 @@ class Step:
                     self._done.record(lane.stream)
 
     def _launch(self, lane: Lane) -> None:
-        if not self._has_run:  # this compiles the kernels, and checks those that have to be
+        if self._has_run and not self._graph:  # the first run compiles the kernels, and checks those that have to be
+            with SAMPLERS.lock:
+                self._graph = None if SAMPLERS.elsewhere else lane.capture(self)
+        if self._graph:
+            self._graph.replay()
+        else:
             self.run()
-            self._has_run = True
-            return
-        self._graph = self._graph or lane.capture(self)
-        self._graph.replay()
+        self._has_run = True
 
     def _join(self) -> None:
         if self.lane:
