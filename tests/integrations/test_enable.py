@@ -9,13 +9,15 @@ import weakref
 
 import pytest
 import torch
-import transformers
-from support.kernels import DEVICE
-from support.tiny_models import FAMILIES, HEAD, SIZES, Judge, family, generate, round_to_mxfp4, token_ids
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import DynamicCache
 
-from floorline.integrations.transformers import Int8Cache, enable, stores
+transformers = pytest.importorskip("transformers")
+
+from support.kernels import DEVICE  # noqa: E402
+from support.tiny_models import FAMILIES, HEAD, SIZES, Judge, family, generate, round_to_mxfp4, token_ids  # noqa: E402
+from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
+from transformers import DynamicCache  # noqa: E402
+
+from floorline.integrations.transformers import Int8Cache, enable, stores  # noqa: E402
 
 INT8_ALLOWED = 3  # times the stock model's error
 

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-import transformers
-from support.kernels import DEVICE
-from support.tiny_models import HEAD, SIZES, Judge, family, generate, token_ids
 
-from floorline.integrations.transformers import Int8Cache, enable
+transformers = pytest.importorskip("transformers")
+
+from support.kernels import DEVICE  # noqa: E402
+from support.tiny_models import HEAD, SIZES, Judge, family, generate, token_ids  # noqa: E402
+
+from floorline.integrations.transformers import Int8Cache, enable  # noqa: E402
 
 MODELS = {
     "gemma2": {

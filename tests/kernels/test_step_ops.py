@@ -106,3 +106,23 @@ def test_expert_gemv_reads_only_the_chosen_experts(how, alpha):
         gate, up = exact.unflatten(2, (-1, 2)).clamp(max=3).unbind(3)
         exact = silu(alpha * gate) / alpha * (up.clamp(min=-3) + 1)
     torch.testing.assert_close(output.double(), exact, rtol=2**-8, atol=1e-4)
+
+
+@pytest.mark.parametrize(("size", "pairs", "normed"), [(128, 64, False), (24, 5, True)])
+def test_rope_int8_leaves_the_cache_that_rope_and_append_do(how, size, pairs, normed):
+    # The sequences open a block, fill one, reopen one whose staged tokens are gone, and find no room.
+    caches = [ops.Int8KVCache(4, 192, 2, size, device=DEVICE) for _ in range(2)]
+    for cache in caches:
+        cache.append(*randn(0, 2, 4, 192, 2, size), torch.tensor([0, 62, 190, 191], device=DEVICE))
+        cache.rollback(torch.tensor([0, 0, 100, 0], device=DEVICE))
+    norms = {"q_weight": randn(1, size), "k_weight": randn(2, size), "weight_offset": 1.0} if normed else {}
+    for step in range(3):
+        (q, k, v), angles = randn(step, 4, 1, 22, size).split([18, 2, 2], 2), randn(step, 4, 1, pairs)
+        v[0, 0, 0, :2] = torch.tensor([torch.nan, torch.inf])
+        with how():
+            output = step_ops.rope_int8(q, k, angles.cos(), angles.sin(), v=v, cache=caches[0], **norms)
+            wanted, k = step_ops.rope(q, k, angles.cos(), angles.sin(), **norms)
+        caches[1].append(k, v)
+        torch.testing.assert_close(output, wanted, rtol=2**-7, atol=1e-5)
+    torch.testing.assert_close(*map(vars, caches), rtol=0, atol=0, equal_nan=True)
+    assert caches[0].seq_lens.tolist() == [3, 65, 93, 192] and caches[0].dropped.tolist() == [0, 0, 0, 2]

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from floorline import step_ops
+from floorline import ops, step_ops
 
 
 def step_calls():
@@ -16,6 +16,8 @@ def step_calls():
         cache = {"v": k, "k_cache": empty(2, 9, 8, size), "v_cache": empty(2, 9, 8, size)}
         cache["seq_lens"] = empty(2, dtype=torch.int32)
         yield partial(step_ops.rope, q, k, angles, angles, q_weight=weight, k_weight=weight, **cache)
+        int8 = ops.Int8KVCache(2, 64, 8, size, device="meta")
+        yield partial(step_ops.rope_int8, q, k, angles, angles, q_weight=weight, k_weight=weight, v=k, cache=int8)
     yield partial(step_ops.gated, empty(5, 1, 14336), empty(5, 1, 14336))
     yield partial(step_ops.gated, empty(5, 32, 128), empty(5, 32, 128), weight=empty(128))
     for tokens in (1, 100):

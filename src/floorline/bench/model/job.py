@@ -79,7 +79,8 @@ def in_fp32(modules: Iterable[nn.Module]) -> Iterator[None]:
 
     def narrow(*arguments: Any) -> None:
         while kept:
-            weight, weight.data = kept.pop()
+            weight, narrow_data = kept.pop()
+            weight.data = narrow_data
 
     with contextlib.ExitStack() as hooks:
         for module in modules:

@@ -73,9 +73,9 @@ def _floors_ms(job: Job, decoder: Decoder, shape: dict[str, int], int8: bool) ->
 
 def _time(job: Job, model: Any, shape: dict[str, int], solution: str, role: Any, **options: Any) -> list[Measurement]:
     """Time the first token, and all of them. A step is the difference, so it includes choosing the token."""
-    ids, new, sizes = _prompt(model, shape["batch"], shape["prompt"]), shape["new"], {}
+    ids, new, sizes = _prompt(model, shape["batch"], shape["prompt"]), shape["new"], dict[str, Any]()
 
-    def generate(tokens: int) -> Callable[[], object]:
+    def generate(tokens: int) -> Callable[..., Any]:
         return functools.partial(
             model.generate, ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, **options
         )
@@ -84,7 +84,7 @@ def _time(job: Job, model: Any, shape: dict[str, int], solution: str, role: Any,
     if new > 1 and all("ms" in each for each in times.values()):
         times["step"] = {"ms": max(1e-6, (times["generate"]["ms"] - times["prefill"]["ms"]) / (new - 1))}
         if role != "peer":
-            sizes["cache_bytes"] = _cache_bytes(generate(new)(return_dict_in_generate=True).cache)  # type: ignore[call-arg]
+            sizes["cache_bytes"] = _cache_bytes(generate(new)(return_dict_in_generate=True).cache)
     return [
         Measurement(
             work=work, axes=shape, solution=solution, role=role, **times[work] | (sizes if work == "generate" else {})
@@ -95,7 +95,7 @@ def _time(job: Job, model: Any, shape: dict[str, int], solution: str, role: Any,
 
 
 def run(job: Job) -> None:
-    shapes = job.chosen_shapes(SHAPE) or [SHAPE | each for each in ({}, *(MORE_SHAPES if job.full else ()))]
+    shapes = job.chosen_shapes(SHAPE) or [SHAPE, *(SHAPE | each for each in MORE_SHAPES if job.full)]
     model = random_decoder.build(job.config, job.layers, job.session.device)
     _check(job, model)
     if job.check_only:

@@ -188,7 +188,7 @@ def _attend(
 
 
 @functools.cache
-def _can_switch(kind: type[PreTrainedModel], stock: str) -> bool:
+def _can_switch(kind: Any, stock: str) -> bool:
     """Return whether a class uses the interface, and its code nowhere asks whether the implementation is `stock`."""
     if not kind._can_set_attn_implementation():
         return False
@@ -224,7 +224,7 @@ def serve_attention(handle: Handle, model: PreTrainedModel) -> None:
         callers = [each for each in modules if "ALL_ATTENTION_FUNCTIONS" in _names_in_forward(each)]
         if stock not in NAMES:
             handle.decline(f"attention: it is set to {stock}")
-        elif not _can_switch(type(inner), stock) or (stock == "eager" and not all(map(_stock_eager, callers))):
+        elif not _can_switch(inner.__class__, stock) or (stock == "eager" and not all(map(_stock_eager, callers))):
             handle.decline(f"attention: the model has code of its own for {stock}")
         else:
             patch(handle, inner.config, "_attn_implementation_internal", NAMES[stock])

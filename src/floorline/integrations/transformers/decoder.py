@@ -85,7 +85,7 @@ class Block(NamedTuple):
 
 class Decoder(NamedTuple):
     embedding: nn.Embedding
-    rotary: nn.Module
+    rotary: Any
     blocks: tuple[Block, ...]
     norm: Norm
     head: Linear
@@ -160,7 +160,7 @@ def _require_stock(model: PreTrainedModel) -> None:
         raise Declined("dynamic RoPE")  # it reads the positions on the host
 
 
-def _linears(module: nn.Module, *names: str) -> tuple[Linear, ...]:
+def _linears(module: Any, *names: str) -> tuple[Linear, ...]:
     return tuple(Linear(layer.weight, layer.bias) for layer in map(module.get_submodule, names))
 
 

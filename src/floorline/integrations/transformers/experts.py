@@ -51,6 +51,8 @@ def _from_hub_kernel(experts: Any, name: str) -> tuple[Tensor, Tensor] | None:
 class PackedExperts(nn.Module):
     """A layer's experts in the checkpoint's layout. `stock` is transformers' module, less its two large weights."""
 
+    stock: Any
+
     def __init__(self, stock: Any, packed: list[Any]) -> None:
         super().__init__()
         self.is_bf16 = not isinstance(stock, mxfp4.Mxfp4GptOssExperts)
@@ -69,15 +71,10 @@ class PackedExperts(nn.Module):
         return self._buffers[f"{name}_blocks"], self._buffers[f"{name}_scales"]  # type: ignore[return-value]
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if (
-            torch.is_grad_enabled()
-            and x.requires_grad
-            and self.is_bf16
-            and self.stock.gate_up_proj.requires_grad
-            and self.training
-        ):
-            raise RuntimeError("gpt-oss: its experts are packed, and cannot be trained; disable() floorline first")
-        if self.is_bf16 and (x.dtype != torch.bfloat16 or (torch.is_grad_enabled() and x.requires_grad)):
+        needs_gradient = torch.is_grad_enabled() and x.requires_grad
+        if self.is_bf16 and (needs_gradient or x.dtype != torch.bfloat16):
+            if needs_gradient and self.training and self.stock.gate_up_proj.requires_grad:
+                raise RuntimeError("gpt-oss: its experts are packed, and cannot be trained; disable() floorline first")
             stock = copy.copy(self.stock)
             stock._parameters = stock._parameters | {
                 name: _expanded(*self._packed(name)).to(x.dtype) for name in _PROJECTIONS

@@ -47,7 +47,7 @@ class Lane:
     def capture(self, step: "Step") -> torch.cuda.CUDAGraph:
         """Capture on the current stream. `torch.cuda.graph` would first wait for the GPU and empty the allocator."""
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool=self._latest and self._latest.pool(), capture_error_mode="relaxed")
+        graph.capture_begin(pool=self._latest.pool() if self._latest else None, capture_error_mode="relaxed")
         try:
             step.run()
         finally:
@@ -73,7 +73,7 @@ class Step:
         self._spans = stores.begin_steps(padding)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._has_run = False
-        self._done = torch.cuda.Event() if lane else None
+        self._done: torch.cuda.Event | None = None
 
     @property
     def can_go_on(self) -> bool:
@@ -112,7 +112,7 @@ class Step:
                 try:
                     self._launch(lane)
                 finally:
-                    self._done.record(lane.stream)
+                    self._done = lane.stream.record_event()
 
     def _launch(self, lane: Lane) -> None:
         if self._has_run and not self._graph:  # the first run compiles the kernels, and checks those that have to be
@@ -125,7 +125,7 @@ class Step:
         self._has_run = True
 
     def _join(self) -> None:
-        if self.lane:
+        if self.lane and self._done:
             torch.cuda.current_stream(self.lane.device).wait_event(self._done)
 
     def finish(self) -> Tensor:

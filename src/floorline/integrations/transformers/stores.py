@@ -53,11 +53,14 @@ class Span(NamedTuple):
     page_table: Tensor | None = None  # of pages of one token, with -1 in the mask's holes
 
 
+def _norms(layer: Attention) -> dict[str, Any]:
+    if not ((q := layer.q_norm) and (k := layer.k_norm)):
+        return {}
+    return {"q_weight": q.weight, "k_weight": k.weight, "eps": q.eps, "weight_offset": q.offset}
+
+
 def _rope(layer: Attention, q: Tensor, k: Tensor, tokens: Tokens, **cache: Any) -> tuple[Tensor, Tensor]:
-    if layer.q_norm and layer.k_norm:
-        cache |= {"q_weight": layer.q_norm.weight, "k_weight": layer.k_norm.weight}
-        cache |= {"eps": layer.q_norm.eps, "weight_offset": layer.q_norm.offset}
-    return step_ops.rope(q, k, tokens.cos, tokens.sin, **cache)
+    return step_ops.rope(q, k, tokens.cos, tokens.sin, **_norms(layer), **cache)
 
 
 def _prefill(layer: Attention, q: Tensor, k: Tensor, v: Tensor, padding: Padding | None) -> Tensor:
@@ -182,8 +185,8 @@ class Int8Store:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens) -> Tensor:
         mixer, padding = self.mixer, tokens.padding
-        q, k = _rope(mixer, q, k, tokens)
         if not tokens.is_step:
+            q, k = _rope(mixer, q, k, tokens)
             self.layer.lazy_initialization(k, v)
             real = np.ones(k.shape[:2], bool) if padding is None else padding.shown[:, -k.shape[1] :]
             if self.history.length and real[:, -1].all():
@@ -194,7 +197,7 @@ class Int8Store:
             return _prefill(mixer, q, keys.transpose(1, 2), values.transpose(1, 2), padding)
         assert self._codes is not None
         with torch.inference_mode():
-            self._codes.append(k, v)
+            q = step_ops.rope_int8(q, k, tokens.cos, tokens.sin, v=v, cache=self._codes, **_norms(mixer))
         return self._codes.attend(q, sink=mixer.sink, sm_scale=mixer.scale, window=mixer.window)
 
     def advance(self, tokens: int) -> None:

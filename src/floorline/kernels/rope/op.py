@@ -1,6 +1,7 @@
 """`rope`: its contract and argument checks."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,18 +47,26 @@ def rope(
     return output, keys
 
 
-def _check(args: plan.Args) -> None:
+def check_rotation(args: Any, max_head_size: int) -> None:
+    """Check the queries, the keys, the angles and the norm."""
     args.q.require(["B", "T", "Hq", "D"], HALF_DTYPES)
     batch, tokens, _, size = args.q.shape
     args.k.require([batch, tokens, "Hkv", size], [args.q.dtype])
     args.cos.require([1 if args.cos.shape[:1] == (1,) else batch, tokens, "P"], FLOAT_DTYPES)
     args.sin.require(args.cos.shape, [args.cos.dtype])
-    if not 0 < 2 * args.cos.shape[2] <= size <= MAX_HEAD_SIZE:
-        raise ValueError(f"cos: needs 0 < 2 P <= D <= {MAX_HEAD_SIZE}, got P = {args.cos.shape[2]} and D = {size}")
+    if not 0 < 2 * args.cos.shape[2] <= size <= max_head_size:
+        raise ValueError(f"cos: needs 0 < 2 P <= D <= {max_head_size}, got P = {args.cos.shape[2]} and D = {size}")
     if bool(args.q_weight) != bool(args.k_weight):
         raise ValueError("q_weight: q_weight and k_weight go together")
     for weight in filter(None, (args.q_weight, args.k_weight)):
         weight.require([size], FLOAT_DTYPES)
+    require_number("eps", args.eps)
+    require_number("weight_offset", args.weight_offset)
+
+
+def _check(args: plan.Args) -> None:
+    check_rotation(args, MAX_HEAD_SIZE)
+    batch = args.q.shape[0]
     if bool(args.v) != bool(args.v_cache) or ((args.v or args.seq_lens) and not args.k_cache):
         raise ValueError("v_cache: v and v_cache go together, and they and seq_lens need k_cache")
     if args.v:
@@ -66,8 +75,6 @@ def _check(args: plan.Args) -> None:
         args.k_cache.require([batch, "capacity", *args.k.shape[2:]], [args.q.dtype])
     if args.seq_lens:
         args.seq_lens.require([batch], [torch.int32])
-    require_number("eps", args.eps)
-    require_number("weight_offset", args.weight_offset)
 
 
 def _output_specs(args: plan.Args) -> list[OutputSpec]:

@@ -17,7 +17,7 @@ def _tile(size):
 
 
 @triton.jit
-def _columns(COUNT: tl.constexpr):
+def columns(COUNT: tl.constexpr):
     return tl.arange(0, _tile(COUNT))[None, :]
 
 
@@ -27,8 +27,9 @@ def _heads(base, strides, sequence, token, head):
 
 
 @triton.jit
-def _rotate(source, target, valid, stored, cos, sin, weight, eps, offset, SIZE: tl.constexpr, PAIRS: tl.constexpr):
-    pair, other = _columns(PAIRS), 2 * PAIRS + _columns(SIZE - 2 * PAIRS)
+def rotate(source, target, valid, stored, cos, sin, weight, eps, offset, SIZE: tl.constexpr, PAIRS: tl.constexpr):
+    """Normalise and rotate the `valid` heads at the pointers `source` [heads, 1], and write those that are `stored`."""
+    pair, other = columns(PAIRS), 2 * PAIRS + columns(SIZE - 2 * PAIRS)
     is_pair, is_other = pair < PAIRS, other < SIZE
     first = tl.load(source + pair, valid & is_pair, 0.0).to(tl.float32)
     second = tl.load(source + PAIRS + pair, valid & is_pair, 0.0).to(tl.float32)
@@ -62,25 +63,25 @@ def rope_kernel(
     if tl.program_id(1) < Q_TILES:
         source = _heads(q, q_strides, sequence, token, head)
         target = _heads(output, output_strides, sequence, token, head)
-        _rotate(source, target, head < Q_HEADS, head < Q_HEADS, cos, sin, q_weight, eps, offset, SIZE, PAIRS)
+        rotate(source, target, head < Q_HEADS, head < Q_HEADS, cos, sin, q_weight, eps, offset, SIZE, PAIRS)
     else:
         kv_head, slot = head - Q_TILES * HEADS, token
         if seq_lens is not None:
             slot += tl.load(seq_lens + sequence).to(tl.int64) - tokens
         valid = kv_head < KV_HEADS
         stored = valid & (slot >= 0) & (slot < capacity)
-        channel = _columns(SIZE)
+        channel = columns(SIZE)
         if v is not None:
             values = tl.load(_heads(v, v_strides, sequence, token, kv_head) + channel, valid & (channel < SIZE))
         keys = _heads(k, k_strides, sequence, token, kv_head)
         key_slots = _heads(k_cache, k_cache_strides, sequence, slot, kv_head)
-        _rotate(keys, key_slots, valid, stored, cos, sin, k_weight, eps, offset, SIZE, PAIRS)
+        rotate(keys, key_slots, valid, stored, cos, sin, k_weight, eps, offset, SIZE, PAIRS)
         if v is not None:
             value_slots = _heads(v_cache, v_cache_strides, sequence, slot, kv_head)
             tl.store(value_slots + channel, values, stored & (channel < SIZE))
 
 
-def _leading_strides(meta: TensorMeta) -> tuple[int, ...]:
+def leading_strides(meta: TensorMeta) -> tuple[int, ...]:
     """Give an axis of one a stride of 0, which broadcasts it, and spares Triton a compile for each value it sees."""
     return tuple(stride if size > 1 else 0 for size, stride in zip(meta.shape[:-1], meta.strides[:-1], strict=True))
 
@@ -89,7 +90,7 @@ def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     (_, tokens, q_heads, size), kv_heads, pairs = args.q.shape, args.k.shape[2], args.cos.shape[2]
     tensors = (args.q, args.k, args.v, args.cos, args.sin, args.q_weight, args.k_weight, args.seq_lens)
     outputs = (args.output, args.k_cache, args.v_cache)
-    strides = [meta and _leading_strides(meta) for meta in (*tensors[:5], *outputs)]
+    strides = [meta and leading_strides(meta) for meta in (*tensors[:5], *outputs)]
     numbers = (tokens, args.k_cache.shape[1], float(args.eps), float(args.weight_offset))
     arguments = (*tensors, *outputs, *strides, *numbers, q_heads, kv_heads, plan.heads, size, pairs, plan.pdl)
     grid = (problem.length, ceil_div(q_heads, plan.heads) + ceil_div(kv_heads, plan.heads), 1)

@@ -72,7 +72,7 @@ class Launch:
     def variant(self) -> tuple[Any, ...]:
         """Return what decides the compiled kernel, by Triton's own rules but in a quarter of the time of `compile`."""
         # Triton spells a descriptor's layout out as text, so descriptors are left out and told apart here.
-        plain, tiles = [*self.arguments], []
+        plain, tiles = [*self.arguments], list[Any]()
         for i in _descriptor_indices(*map(type, plain)):
             each, plain[i] = plain[i], None
             tiles += i, each.base.dtype, *each.block_shape, getattr(each, "layout", None)
