@@ -10,7 +10,7 @@ from support.paths import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("studies/**/*.md")])
 _CODE = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
-_NEEDS_A_MODEL = re.compile(r"model\.generate|config\.json|onnxruntime")
+_NEEDS_A_MODEL = re.compile(r"enable\(pipe|model\.generate|config\.json|onnxruntime")
 
 
 def path_of(page):

@@ -23,7 +23,7 @@ from floorline.fusion.study import files as study
 from floorline.trace.read import read_set
 
 FROZEN = ROOT / "tests" / "frozen"
-MODULES = ("ops", "memory", "fusion", "integrations.transformers")
+MODULES = ("ops", "memory", "fusion", "integrations.diffusers", "integrations.transformers")
 
 
 def _parameters(function):
@@ -80,8 +80,8 @@ def test_benchmark_and_its_result():
 
 @pytest.mark.parametrize("module", MODULES)
 def test_names_and_signatures(module):
-    if module.endswith("transformers"):
-        pytest.importorskip("transformers")
+    if module.startswith("integrations"):
+        pytest.importorskip(module.partition(".")[2])
     assert [*names(module)] == pinned(f"{module}.")
 
 

@@ -10,7 +10,7 @@ from support.kernels import BUILTINS, DEVICE, faults, generator, kernel, scores_
 
 from floorline import ops
 from floorline.hardware.device import A100, H100
-from floorline.kernels.neighborhood import cases, plan, reference, spec
+from floorline.kernels.neighborhood import peers, plan, reference, spec
 from floorline.kernels.runtime.plan_choice import device_info
 
 attend = ops.neighborhood_attention_3d
@@ -216,11 +216,11 @@ def test_the_check_rejects_plausible_mistakes():
 
 @pytest.mark.parametrize(("grid", "window"), [((5, 9, 12), (3, 5, 5)), ((6, 7, 17), (5, 7, 3))])
 def test_the_flex_peers_mask_is_the_definition(grid, window):
-    mask, queries, keys, back = cases._block_mask(grid, window, DEVICE)
+    mask, queries, keys, back = peers._block_mask(grid, window, DEVICE)
     allowed = mask.mask_mod(
         0, 0, torch.arange(len(queries), device=DEVICE)[:, None], torch.arange(len(keys), device=DEVICE)
     )
-    listed = torch.zeros_like(allowed).view(-1, cases.TILE, len(keys) // cases.TILE, cases.TILE)
+    listed = torch.zeros_like(allowed).view(-1, peers.TILE, len(keys) // peers.TILE, peers.TILE)
     for tile, (count, blocks) in enumerate(zip(mask.kv_num_blocks[0, 0], mask.kv_indices[0, 0], strict=True)):
         listed[tile, :, blocks[:count]] = True
     seen = torch.zeros(len(back), len(back), device=DEVICE).index_add_(

@@ -28,8 +28,8 @@ class Handle:
         self.declined: Counter[str] = Counter()
         self.enabled = True
         self._undo = ExitStack()
-        self._key = uuid.uuid4().hex
-        _HANDLES[self._key] = self
+        self.key = uuid.uuid4().hex
+        _HANDLES[self.key] = self
 
     def disable(self) -> None:
         """Put the stock code back. The counts stay, and a second call does nothing."""
@@ -41,6 +41,9 @@ class Handle:
 
     def __exit__(self, *exception: object) -> None:
         self.disable()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __repr__(self) -> str:
         rows = [("served", *entry) for entry in self.served.most_common()]
@@ -55,23 +58,28 @@ class Handle:
 
     def serve(self, op: str) -> None:
         """Count a call that goes to this op."""
-        _count(self._key, "served", op)
+        _count(self.key, "served", op)
 
     def decline(self, reason: str) -> None:
         """Count a call that goes to the stock code. Under `torch.compile` the reason must hold no symbolic size."""
-        _count(self._key, "declined", reason)
+        _count(self.key, "declined", reason)
 
     def on_disable(self, undo: Callable[..., object], /, *args: Any) -> None:
         """Have `disable()` call `undo(*args)`. The last to be added is the first to be called."""
         self._undo.callback(undo, *args)
 
     def patch(self, owner: object, name: str, value: object) -> None:
-        """Set an attribute until `disable()`. One that only the owner's class had is then removed again."""
-        if name in vars(owner) or (hasattr(owner, name) and not hasattr(type(owner), name)):
-            self.on_disable(setattr, owner, name, getattr(owner, name))
-        else:
-            self.on_disable(delattr, owner, name)
-        setattr(owner, name, value)
+        """Set an attribute until `disable()`, or until someone else sets it. The handle keeps neither object alive."""
+        earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
+        self.on_disable(_restore, weakref.ref(owner), name, id(value), earlier)
+        vars(owner)[name] = value
+
+
+def _restore(alive: Callable[[], object], name: str, patched: int, earlier: dict[str, object]) -> None:
+    attributes = getattr(alive(), "__dict__", {})
+    if name in attributes and id(attributes[name]) == patched:
+        del attributes[name]
+        attributes.update(earlier)
 
 
 @torch.compiler.assume_constant_result

@@ -24,7 +24,7 @@ class Kind(NamedTuple):
     module: str  # beside this one, with a `run(job)`
 
 
-KINDS = (Kind("model_type", "transformers", "language"),)
+KINDS = (Kind("_class_name", "diffusers", "diffusion"), Kind("model_type", "transformers", "language"))
 _LIBRARIES = ("torch", "triton", "fla-core", "causal-conv1d", "natten")  # recorded where they are installed
 
 

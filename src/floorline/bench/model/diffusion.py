@@ -1,0 +1,110 @@
+"""A diffusion model's benchmark: one step of a transformer, or a whole decode, with each attention in turn."""
+
+import functools
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import attention_backend
+from torch import Tensor
+
+from floorline.bench.model import diffusion_peers, random_diffusion
+from floorline.bench.model.job import Job
+from floorline.bench.model.random_diffusion import DECODER, FAMILIES, Shape, Steps, steps, twin
+from floorline.bench.model.record import Measurement
+from floorline.errors import InputError
+from floorline.integrations.diffusers import enable
+
+OURS = "floorline"
+CHECKED_LAYERS = 2
+ROUNDS = 3  # in each of which every solution runs, so that all meet the same clocks
+MOST_GRAPHS = 64  # of one block's code: a few shapes for each solution
+
+
+def check(job: Job, shape: Shape) -> None:
+    """Judge the model's first layers. The decoder's stock attention is the definition, which needs no mask."""
+    model = random_diffusion.build(job.config, min(job.layers or CHECKED_LAYERS, CHECKED_LAYERS), job.session.device)
+    ours = twin(model)
+    if type(model).__name__ == DECODER:
+        diffusion_peers.with_neighborhood(model, diffusion_peers.definition)
+    with enable(ours) as handle:
+        got = {work: step() for work, step in steps(ours, shape).items()}
+    if handle.declined:
+        raise InputError(f"--model: floorline declines this model: {', '.join(handle.declined)}")
+    stock = {work: step() for work, step in steps(model, shape).items()}
+    for work, step in steps(model.float(), shape).items():
+        job.check(work, OURS, got[work], stock[work], step())
+
+
+def _compile(model: Any) -> None:
+    """Compile each block. The decoder's MLPs are left out, since each is a loop over hundreds of tiles."""
+    if type(model).__name__ != DECODER:
+        return model.compile_repeated_blocks(dynamic=False)
+    for block in model.modules():
+        if type(block).__name__ in model._no_split_modules:
+            block.mlp.forward = torch.compiler.disable(block.mlp.forward)
+            block.compile(dynamic=False)
+
+
+def _under(backend: Any, step: Callable[[], Tensor]) -> Tensor:
+    with attention_backend(backend):
+        return step()
+
+
+def solutions(job: Job, model: Any, shape: Shape, compiled: bool) -> dict[str, Steps]:
+    """Return each solution's steps, on a twin of its own."""
+
+    def steps_of(prepare: Callable[[Any], object], shape: Shape = shape) -> Steps:
+        prepare(own := twin(model))
+        if compiled:
+            _compile(own)
+        return steps(own, shape)
+
+    # LTX-2's pipeline passes a text mask that hides nothing. We get it, and the peers are spared it.
+    found = {OURS: steps_of(enable, shape | {"padding": 0})}
+    if type(model).__name__ == DECODER:
+        attends, notes = diffusion_peers.neighborhoods(job.session.device)
+        for name, attend in attends.items():
+            found[name] = steps_of(functools.partial(diffusion_peers.with_neighborhood, attend=attend))
+    else:
+        backends, notes = diffusion_peers.backends(job.session.device)
+        for name, backend in backends.items():
+            found[name] = {work: functools.partial(_under, backend, step) for work, step in steps_of(id).items()}
+    job.notes += [note for note in notes if note not in job.notes]
+    return found
+
+
+def race(job: Job, found: dict[str, Steps], shape: Shape, suffix: str = "", rounds: int = ROUNDS) -> None:
+    for work in found[OURS]:
+        times = [{name: job.time(each[work], 1) for name, each in found.items()} for _ in range(rounds)]
+        for name in found:
+            own = [each[name] for each in times]
+            result = next((each for each in own if "skipped" in each), None)
+            result = result or own[-1] | {"ms": statistics.median(each["ms"] for each in own)}
+            role: Any = "ours" if name == OURS else "peer"
+            job.measurements.append(Measurement(work=work + suffix, axes=shape, solution=name, role=role, **result))
+
+
+def run(job: Job) -> None:
+    random_diffusion.require_known(job.config)
+    family = FAMILIES[job.config["_class_name"]]
+    shapes = job.chosen_shapes(family.shape) or [family.shape]
+    for shape in shapes:
+        if min(shape["height"], shape["width"]) < 32:
+            raise InputError(f"--shape: height and width are in pixels, and at least 32; got {shape}")
+    small = {axis: min(size, family.checked.get(axis, size)) for axis, size in shapes[0].items()}
+    try:
+        check(job, small | family.extras)
+    except ValueError as error:
+        raise InputError(f"--shape: the model cannot take {small}: {error}") from None
+    if job.check_only:
+        return
+    model = random_diffusion.build(job.config, job.layers, job.session.device)
+    for shape in shapes:
+        race(job, solutions(job, model, shape, compiled=False), shape)
+        if job.full:
+            with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
+                race(job, solutions(job, model, shape, compiled=True), shape, ", compiled")
+    if not job.full:
+        job.notes.append("--full also times every solution with its blocks compiled.")
