@@ -1,11 +1,13 @@
 """`enable`'s fast pass, through transformers' `generate`, `pipeline` and `forward`. On a GPU, steps are graphs."""
 
+import contextlib
 import copy
 import gc
 import pickle
 import random
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from support.tiny_models import FAMILIES, HEAD, SIZES, Judge, family, generate, 
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 from transformers import DynamicCache  # noqa: E402
 
+from floorline import ops, step_ops  # noqa: E402
 from floorline.integrations.transformers import Int8Cache, enable, stores  # noqa: E402
 
 INT8_ALLOWED = 3  # times the stock model's error
@@ -133,6 +136,36 @@ def test_rows_end_apart_and_sizes_change_between_calls():
         judge.check_generated(output, prompt != 0)
         assert batch == 1 or output.sequences[0, -1] == 1
     assert not handle.declined
+
+
+@pytest.mark.parametrize("kv_cache", [None, "int8"])
+def test_embeddings_in_fp16_with_right_padding_and_a_second_model_call_for_guidance(kv_cache):
+    model, prompt = family("llama", torch.float16), token_ids(2, 7, (0, 2)).flip(1)
+    options = {"attention_mask": (prompt != 0).long(), "inputs_embeds": model.model.embed_tokens(prompt)}
+    options |= {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    wanted = model.generate(**options).logits, generate(model, prompt[:1], None, 4, guidance_scale=1.5).logits
+    with enable(model, kv_cache=kv_cache) as handle:
+        got = model.generate(**options).logits, generate(model, prompt[:1], None, 4, guidance_scale=1.5).logits
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0.15 if kv_cache else 0.03)
+    assert (handle.served["step"], handle.declined) == (9, {})
+
+
+def test_an_int8_cache_that_a_failed_pass_left_uneven_is_refused():
+    model, ids = family("llama"), token_ids(1, 4)
+    enable(model)
+    model(ids, cache=(cache := Int8Cache(model)))
+    with mock.patch.object(step_ops, "gated", side_effect=MemoryError), pytest.raises(MemoryError):
+        model(ids, cache=cache)
+    with pytest.raises(RuntimeError, match="stopped before its last layer"):
+        model(ids, cache=cache)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_runs_the_stock_layers_with_our_attention():
+    model, ids = family("llama"), token_ids(1, 12)
+    judge, handle = Judge(model), enable(compiled := torch.compile(model, backend="eager", fullgraph=True))
+    judge.check(compiled(ids).logits, ids, ids != 0)
+    assert (handle.served, handle.declined) == ({"attention": 2}, {"fast pass: torch.compile": 1})
 
 
 def test_a_pipeline_with_padding_and_several_samples():
@@ -274,6 +307,32 @@ def test_gpt_oss_holds_its_experts_once_and_gives_them_back(tmp_path):
             model.load_state_dict(before)
     assert model.get_memory_footprint() == size
     assert torch.equal(model(prompt).logits, judge.stock(prompt).logits)
+
+
+def test_gpt_oss_takes_its_experts_from_the_layout_of_the_hubs_kernel(monkeypatch):
+    """That kernel is a copy of `triton_kernels`."""
+    pytest.importorskip("triton_kernels.matmul_ogs")
+    import triton_kernels
+    from transformers.integrations import mxfp4
+
+    monkeypatch.setattr(mxfp4, "triton_kernels_hub", triton_kernels, raising=False)
+    monkeypatch.setattr(mxfp4, "on_device", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(triton_kernels.tensor_details.layout, "cuda_capability_geq", lambda major: major <= 9)
+    model, prompt = round_to_mxfp4(family("gpt_oss", intermediate_size=96)), token_ids(2, 11, (0, 3))
+    judge = Judge(model)
+    for layer in model.model.layers:
+        experts = mxfp4.Mxfp4GptOssExperts(model.config).to(DEVICE)
+        for name in ("gate_up_proj", "down_proj"):
+            getattr(experts, f"{name}_bias").copy_(getattr(layer.mlp.experts, f"{name}_bias"))
+            packed = ops.quantize_weights_fp4(getattr(layer.mlp.experts, name).mT)
+            mxfp4.swizzle_mxfp4_convertops(*packed, experts, name, DEVICE, triton_kernels)
+        layer.mlp = mxfp4.Mxfp4GptOssMLP(layer.mlp.router, experts)
+    before = experts.down_proj.storage
+    with enable(model) as handle:
+        judge.check_generated(generate(model, prompt, None, 3), prompt != 0)
+        assert (handle.served["moe"], handle.declined, experts.down_proj) == (6, {}, None)
+    assert layer.mlp.experts is experts and before.layout.name == "HOPPER_VALUE"
+    assert torch.equal(experts.down_proj.storage.data, before.data)
 
 
 def test_qwen3_5_with_its_vision_tower_is_served_on_text():

@@ -118,6 +118,7 @@ def fingerprint(model: PreTrainedModel) -> list[Any]:
     """Return a value that changes whenever `describe` might give another result, or a graph of it is outdated."""
     body = _body(model)
     found: list[Any] = [body.config._attn_implementation, body.config.num_hidden_layers, id(body.rotary_emb.inv_freq)]
+    found.append(getattr(body.config, "sliding_window", None))
     found += len(torch_module._global_forward_hooks), len(torch_module._global_forward_pre_hooks)
     for module in (model, model.model, *_tree(body), *_tree(model.lm_head)):
         state = vars(module)
@@ -196,6 +197,8 @@ def _block(layer: Any) -> Block:
     mlp: Mlp | Experts  # `_require_stock` has refused every activation but SiLU
     if hasattr(layer.mlp, "experts"):
         mlp = Experts(layer.mlp.router, layer.mlp.experts)
+        if isinstance(mlp.experts, PackedExperts) and mixer.output.weight.dtype != torch.bfloat16:
+            raise Declined("MXFP4 experts in fp16")
     else:
         mlp = Mlp(*_linears(layer.mlp, "gate_proj", "up_proj", "down_proj"))
     return Block(_norm(layer.input_layernorm), mixer, _norm(layer.post_attention_layernorm), mlp)

@@ -41,11 +41,11 @@ def _from_bf16(weight: Any) -> tuple[Tensor, Tensor] | None:
 def _from_hub_kernel(experts: Any, name: str) -> tuple[Tensor, Tensor] | None:
     if (precision := getattr(experts, f"{name}_precision_config")) is None:
         return None
-    blocks, scales = (
-        each.storage.layout.unswizzle_data(each.storage.data).mT.contiguous()
-        for each in (getattr(experts, name), precision.weight_scale)
-    )
-    return blocks, scales
+    codes, stored_scales = getattr(experts, name).storage, precision.weight_scale.storage
+    scales = stored_scales.layout.unswizzle_data(stored_scales.data).mT.contiguous()
+    _, rows, groups = scales.shape
+    blocks = codes.layout.unswizzle_data(codes.data).mT[:, :rows, : groups * _GROUP // 2].contiguous()  # less padding
+    return (blocks, scales) if torch.equal(codes.layout.swizzle_data(blocks.mT), codes.data) else None
 
 
 class PackedExperts(nn.Module):
@@ -169,4 +169,4 @@ class Experts(NamedTuple):
         x, gate = x[:, None].expand(-1, router.top_k, -1), {"alpha": experts.alpha, "limit": experts.limit}
         hidden = step_ops.expert_gemv(x, ids, experts.gate_up_proj, experts.gate_up_proj_bias, **gate)
         outputs = step_ops.expert_gemv(hidden, ids, experts.down_proj, experts.down_proj_bias)
-        return residual.add_((outputs * weights[..., None]).sum(1))
+        return residual[:, None].baddbmm_(weights[:, None].to(outputs.dtype), outputs)[:, 0]

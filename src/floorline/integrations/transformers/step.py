@@ -131,7 +131,7 @@ class Step:
     def finish(self) -> Tensor:
         """Add the step's token to the cache. Return its logits [batch, 1, vocabulary], which the next overwrites."""
         self._join()
-        self.stores.advance(1)
+        self.stores.advance(1, is_step=True)
         self.length += 1
         return self.logits[:, None]
 

@@ -131,7 +131,7 @@ class KVStore:
             q, keys, values, **span._asdict(), sink=mixer.sink, sm_scale=mixer.scale, window=mixer.window
         )
 
-    def advance(self, tokens: int) -> None:
+    def advance(self, tokens: int, is_step: bool = False) -> None:
         """Show the layer the tokens that a pass has written."""
         layer, (batch, capacity, heads, size) = self.layer, self.k.shape
         self.used += tokens
@@ -184,26 +184,31 @@ class Int8Store:
             self._codes = self.history.store
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens) -> Tensor:
-        mixer, padding = self.mixer, tokens.padding
+        mixer = self.mixer
         if not tokens.is_step:
-            q, k = _rope(mixer, q, k, tokens)
-            self.layer.lazy_initialization(k, v)
-            real = np.ones(k.shape[:2], bool) if padding is None else padding.shown[:, -k.shape[1] :]
-            if self.history.length and real[:, -1].all():
-                q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-                output = self.history.attend_codes(q, k, v, real, sink=mixer.sink, sm_scale=mixer.scale)
-                return output.transpose(1, 2).contiguous()
-            keys, values = self.history.read(k.transpose(1, 2), v.transpose(1, 2), real)
-            return _prefill(mixer, q, keys.transpose(1, 2), values.transpose(1, 2), padding)
+            output = self._extend(*_rope(mixer, q, k, tokens), v, tokens.padding)
+            self.layer.length, self.layer.dtype = self.history.length, v.dtype  # at once, in case a later layer fails
+            return output
         assert self._codes is not None
         with torch.inference_mode():
             q = step_ops.rope_int8(q, k, tokens.cos, tokens.sin, v=v, cache=self._codes, **_norms(mixer))
         return self._codes.attend(q, sink=mixer.sink, sm_scale=mixer.scale, window=mixer.window)
 
-    def advance(self, tokens: int) -> None:
-        self.layer.length, self.layer.dtype = self.layer.length + tokens, self.mixer.output.weight.dtype
-        if self.history.length < self.layer.length:
+    def _extend(self, q: Tensor, k: Tensor, v: Tensor, padding: Padding | None) -> Tensor:
+        """Attend from the codes, but a prompt to its own keys, and padding at the end to a dequantised copy."""
+        self.layer.lazy_initialization(k, v)
+        real = np.ones(k.shape[:2], bool) if padding is None else padding.shown[:, -k.shape[1] :]
+        k, v, mixer = k.transpose(1, 2), v.transpose(1, 2), self.mixer
+        if self.history.length and real[:, -1].all():
+            output = self.history.attend_codes(q.transpose(1, 2), k, v, real, sink=mixer.sink, sm_scale=mixer.scale)
+            return output.transpose(1, 2).contiguous()
+        keys, values = self.history.read(k, v, real)
+        return _prefill(mixer, q, keys.transpose(1, 2), values.transpose(1, 2), padding)
+
+    def advance(self, tokens: int, is_step: bool = False) -> None:
+        if is_step:
             self.history.count_step()
+            self.layer.length += 1
 
     def take_back(self) -> None:
         assert self._codes is not None
@@ -266,7 +271,7 @@ class DeltaStore:
         bounds = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=q.device)
         return ops.gdn_prefill(q, k, v, self.state, mixer.A_log, a, mixer.dt_bias, b, bounds, **options)[0]
 
-    def advance(self, tokens: int) -> None:
+    def advance(self, tokens: int, is_step: bool = False) -> None:
         """Do nothing: the states are written in place, and `Stores` moves all the layers' counts in one launch."""
 
     def take_back(self) -> None:
@@ -337,6 +342,6 @@ class Stores:
         if self.recurrent:
             torch._foreach_add_([layer.cumulative_length_linear for layer in self.recurrent], tokens)
 
-    def advance(self, tokens: int) -> None:
+    def advance(self, tokens: int, is_step: bool = False) -> None:
         for store in self.each:
-            store.advance(tokens)
+            store.advance(tokens, is_step)
