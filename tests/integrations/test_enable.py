@@ -15,12 +15,13 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 from support.kernels import DEVICE  # noqa: E402
-from support.tiny_models import FAMILIES, HEAD, SIZES, Judge, family, generate, round_to_mxfp4, token_ids  # noqa: E402
+from support.tiny_models import FAMILIES, HEAD, SIZES, Judge, family, generate, token_ids  # noqa: E402
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 from transformers import DynamicCache  # noqa: E402
 
 from floorline import ops, step_ops  # noqa: E402
 from floorline.integrations.transformers import Int8Cache, enable, stores  # noqa: E402
+from floorline.integrations.transformers.experts import round_to_mxfp4  # noqa: E402
 
 INT8_ALLOWED = 3  # times the stock model's error
 
@@ -292,7 +293,8 @@ def test_neither_the_model_nor_a_cache_waits_for_the_garbage_collector():
 
 
 def test_gpt_oss_holds_its_experts_once_and_gives_them_back(tmp_path):
-    model, prompt = round_to_mxfp4(family("gpt_oss")), token_ids(2, 11, (0, 3))
+    model, prompt = family("gpt_oss"), token_ids(2, 11, (0, 3))
+    round_to_mxfp4(model)
     judge, before = Judge(model), copy.deepcopy(model.state_dict())
     size = model.get_memory_footprint()
     with enable(model) as handle:
@@ -318,7 +320,8 @@ def test_gpt_oss_takes_its_experts_from_the_layout_of_the_hubs_kernel(monkeypatc
     monkeypatch.setattr(mxfp4, "triton_kernels_hub", triton_kernels, raising=False)
     monkeypatch.setattr(mxfp4, "on_device", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(triton_kernels.tensor_details.layout, "cuda_capability_geq", lambda major: major <= 9)
-    model, prompt = round_to_mxfp4(family("gpt_oss", intermediate_size=96)), token_ids(2, 11, (0, 3))
+    model, prompt = family("gpt_oss", intermediate_size=96), token_ids(2, 11, (0, 3))
+    round_to_mxfp4(model)
     judge = Judge(model)
     for layer in model.model.layers:
         experts = mxfp4.Mxfp4GptOssExperts(model.config).to(DEVICE)

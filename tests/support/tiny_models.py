@@ -7,7 +7,6 @@ from unittest import mock
 
 import torch
 import transformers
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from floorline import ops
 from support.kernels import DEVICE
@@ -93,16 +92,6 @@ def family(kind, dtype=torch.bfloat16, **more):
         for name, weight in model.named_parameters():
             if "norm" in name or name.endswith(("bias", "sinks")):
                 weight += 0.3 * torch.randn_like(weight)
-    return model
-
-
-def round_to_mxfp4(model):
-    """Give gpt-oss's experts values that its checkpoint could hold."""
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if name.endswith(("gate_up_proj", "down_proj")):
-                blocks, scales = ops.quantize_weights_fp4(weight.mT)
-                weight.copy_(convert_moe_packed_tensors(blocks.unflatten(2, (-1, 16)), scales))
     return model
 
 

@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from floorline import ops
 from floorline.errors import InputError
 from floorline.hardware.floor import Work
 from floorline.integrations.transformers.decoder import FAMILIES, Attention, Decoder, Mlp, has_fast_pass
-from floorline.integrations.transformers.experts import PackedExperts
+from floorline.integrations.transformers.experts import PackedExperts, round_to_mxfp4
 
 _INT8_BYTES = 1 + 2 / 64  # of a code, and its share of a scale
 
@@ -44,11 +42,8 @@ def build(stored: dict[str, Any], layers: int | None, device: torch.device) -> A
     with device:
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     model.generation_config = transformers.GenerationConfig()  # greedy, and no token ends a sequence
-    for name, weight in model.named_parameters():
-        if method and name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-            for experts in weight.split(4):
-                blocks, scales = ops.quantize_weights_fp4(experts.mT)
-                experts.copy_(convert_moe_packed_tensors(blocks.unflatten(2, (-1, 16)), scales))
+    if method:
+        round_to_mxfp4(model)
     return model
 
 

@@ -28,14 +28,23 @@ def _expanded(blocks: Tensor, scales: Tensor) -> Tensor:
     return weight
 
 
+def round_to_mxfp4(model: nn.Module) -> None:
+    """Give a gpt-oss model's bf16 experts values that its checkpoint could hold, as benchmarks with random ones need."""
+    for name, weight in model.named_parameters():
+        for expert in weight.detach().split(1) if name.endswith(_PROJECTIONS) else ():
+            expert.copy_(_expanded(*ops.quantize_weights_fp4(expert.mT)))
+
+
 def _from_bf16(weight: Any) -> tuple[Tensor, Tensor] | None:
     if type(weight) is not nn.Parameter or weight.dtype != torch.bfloat16 or weight.is_meta or weight.shape[1] % _GROUP:
         return None
-    for experts in (weight[:1], weight):  # most that are not MXFP4 show it at once
-        packed = ops.quantize_weights_fp4(experts.mT)
-        if not torch.equal(_expanded(*packed), experts):
+    parts = []
+    for expert in weight.split(1):  # one at a time, so that this needs little memory, and soon gives up
+        parts.append(ops.quantize_weights_fp4(expert.mT))
+        if not torch.equal(_expanded(*parts[-1]), expert):
             return None
-    return packed
+    blocks, scales = zip(*parts, strict=True)
+    return torch.cat(blocks), torch.cat(scales)
 
 
 def _from_hub_kernel(experts: Any, name: str) -> tuple[Tensor, Tensor] | None:
