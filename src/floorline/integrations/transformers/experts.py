@@ -29,7 +29,7 @@ def _expanded(blocks: Tensor, scales: Tensor) -> Tensor:
 
 
 def round_to_mxfp4(model: nn.Module) -> None:
-    """Give a gpt-oss model's bf16 experts values that its checkpoint could hold, as benchmarks with random ones need."""
+    """Give a gpt-oss model's bf16 experts values that its checkpoint could hold, which random ones are not."""
     for name, weight in model.named_parameters():
         for expert in weight.detach().split(1) if name.endswith(_PROJECTIONS) else ():
             expert.copy_(_expanded(*ops.quantize_weights_fp4(expert.mT)))

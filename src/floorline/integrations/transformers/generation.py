@@ -42,7 +42,7 @@ class Generation(StoppingCriteria):
     """One call of `generate`. As a stopping criterion, it starts each step early."""
 
     def __init__(self, fast: FastForward | None, stock_loop: bool, streams: bool) -> None:
-        self.fast, self.may_start_early, self.streams = fast, stock_loop, streams
+        self.fast, self.stock_loop, self.streams = fast, stock_loop, streams
         self.cache: Cache | None = None
         self.declined: str | None = None
         self.cache_is_seen = True  # by the caller, after `generate`
@@ -54,22 +54,23 @@ class Generation(StoppingCriteria):
         self._length = self._hooks = 0  # after it: the cache's length, and torch's count of all the hooks ever made
 
     def served(self, session: Session, call: Call) -> None:
-        self.session, self._call = session, call._replace(inputs=call.inputs.new_empty(len(call.inputs), 0))
+        self.session, self._call = session, call
         self._length, self._hooks = session.stores.length, RemovableHandle.next_id
+
+    def _may_start(self, session: Session, input_ids: Tensor) -> bool:
+        if not self.stock_loop or self.started or input_ids.shape[1] >= self.max_length:
+            return False
+        if self._hooks != RemovableHandle.next_id or len(input_ids) > session.most_rows:  # `forward` may decline
+            return False
+        if session.step is None and self.streams:  # the first token should not wait for a step to be set up
+            return False
+        return not (session.stores.recurrent and self.cache_is_seen)  # a state cannot be taken back
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
         session, call = self.session, self._call
-        if not (session and call and self.fast and self.may_start_early) or self.started:
+        if not (session and call and self.fast and self._may_start(session, input_ids)):
             return False
         length, step = session.stores.length, session.step
-        if step is None and self.streams:  # the first token should not wait for a step to be set up
-            return False
-        if input_ids.shape[1] >= self.max_length or self._hooks != RemovableHandle.next_id:
-            return False
-        if (session.stores.recurrent and self.cache_is_seen) or not len(call.inputs) == len(
-            input_ids
-        ) <= session.most_rows:
-            return False
         with _plain_tensors():
             if not (step and step.can_go_on):
                 new, padding = length + 1 - self._length, call.padding
