@@ -5,8 +5,8 @@ import copy
 import gc
 import pickle
 import random
-import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -130,7 +130,7 @@ def test_a_step_started_early_leaves_no_trace_when_generation_stops(kind, kv_cac
 def test_rows_end_apart_and_sizes_change_between_calls():
     model = family("qwen3")
     judge, handle = Judge(model), enable(model)
-    for batch, length in ((1, 1), (20, 5), (2, 17)):
+    for batch, length in ((1, 1), (20, 5), (6, 17)):
         prompt = token_ids(batch, length)
         end = int(generate(model, prompt, None, 2).sequences[0, -1])
         output = generate(model, prompt, None, 5, eos_token_id=end, pad_token_id=1, prefill_chunk_size=4)
@@ -182,19 +182,15 @@ def test_a_pipeline_with_padding_and_several_samples():
     assert (handle.served["step"], handle.declined) == (3, {})
 
 
-@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 1}])
-def test_threads_generate_at_once(options):
-    model, prompts, found = family("llama"), [token_ids(2, 5 + i) for i in range(3)], {}
-    enable(model)
-    threads = [
-        threading.Thread(
-            target=lambda i=i: found.update({i: generate(model, prompts[i], None, 8, **options).sequences})
-        )
-        for i in range(3)
-    ]
-    for step in (threading.Thread.start, threading.Thread.join):
-        list(map(step, threads))
-    assert all(torch.equal(found[i], generate(model, prompts[i], None, 8).sequences) for i in range(3))
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_threads_generate_at_once(do_sample):
+    model, prompts = family("llama"), [token_ids(2, 5 + i) for i in range(3)]
+    judge, handle = Judge(model), enable(model)
+    with ThreadPoolExecutor(3) as pool:
+        outputs = list(pool.map(lambda prompt: generate(model, prompt, None, 8, do_sample=do_sample), prompts))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        judge.check_generated(output, prompt != 0)
+    assert not handle.declined
 
 
 def hooked(model):

@@ -13,7 +13,7 @@ from floorline.integrations.transformers.experts import pack_experts
 from floorline.integrations.transformers.forward import FastForward
 from floorline.integrations.transformers.generation import Hooks
 from floorline.integrations.transformers.hybrid_cache import HybridInt8Cache
-from floorline.integrations.transformers.patches import Mark, patch, replace_method
+from floorline.integrations.transformers.patches import Mark, replace_method
 
 
 def _dynamic_cache(model: PreTrainedModel) -> Cache:
@@ -46,7 +46,7 @@ def enable(model: torch.nn.Module, *, kv_cache: Literal["int8"] | None = None) -
     handle = Handle()
     serve_attention(handle, inner)
     if not vars(inner).get("_floorline"):
-        patch(handle, inner, "_floorline", Mark(handle))
+        handle.patch(inner, "_floorline", Mark(handle))
     fast = FastForward(handle, int8_cache if kv_cache else _dynamic_cache) if has_fast_pass(inner) else None
     hooks = Hooks(handle, fast, int8_cache if kv_cache else None)
     if fast or kv_cache:

@@ -19,7 +19,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from floorline import ops
 from floorline.integrations.handle import Handle
 from floorline.integrations.transformers.masks import MAX_QUERIES
-from floorline.integrations.transformers.patches import Mark, patch, replace_method
+from floorline.integrations.transformers.patches import Mark, replace_method
 
 NAMES = {"sdpa": "floorline", "eager": "floorline_eager"}  # ours, by the implementation that takes declined calls
 _MAX_HEAD_SIZE = 256
@@ -227,9 +227,9 @@ def serve_attention(handle: Handle, model: PreTrainedModel) -> None:
         elif not _can_switch(inner.__class__, stock) or (stock == "eager" and not all(map(_stock_eager, callers))):
             handle.decline(f"attention: the model has code of its own for {stock}")
         else:
-            patch(handle, inner.config, "_attn_implementation_internal", NAMES[stock])
+            handle.patch(inner.config, "_attn_implementation_internal", NAMES[stock])
             for module in callers:
-                patch(handle, module, "_floorline", Mark(handle))
+                handle.patch(module, "_floorline", Mark(handle))
     if hasattr(model, "init_continuous_batching"):
         replace_method(
             handle, model, "init_continuous_batching", functools.partial(_before_continuous_batching, handle)

@@ -59,6 +59,12 @@ class StepProducts(PromptProducts):
         ops.rmsnorm_gemv(x, norm.weight, layer.weight, norm.eps, bias=layer.bias, weight_offset=norm.offset, out=out)
 
 
+def embed(decoder: Decoder, ids: Tensor) -> Tensor:
+    """Look up `ids` [batch]. `embedding` takes up to 16 rows in turn, at 1 us each, and `gather` 6 us for any."""
+    weight = decoder.embedding.weight
+    return weight.gather(0, ids[:, None].expand(-1, weight.shape[1])) if 4 < len(ids) <= 16 else decoder.embedding(ids)
+
+
 def rotary_angles(decoder: Decoder, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Return the model's own cosines and sines, in fp32, with one of each for a pair of channels."""
     cos, sin = decoder.rotary(positions.new_empty(0, dtype=torch.float32), positions)

@@ -1,30 +1,12 @@
 """Changes to one model's objects that do not keep it alive, and that a copy or a pickle of it does not share."""
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from floorline.integrations.handle import Handle
-
-_ABSENT = object()
-
-
-def patch(handle: Handle, owner: object, name: str, value: object) -> None:
-    """Set an attribute until `disable()`. The handle holds both weakly, so `del model` frees the weights at once."""
-    before, alive = vars(owner).get(name, _ABSENT), weakref.ref(owner)
-    ours = id(value)
-
-    def undo() -> None:
-        if (owner := alive()) is None or id(vars(owner).get(name)) != ours:  # a later change is the user's
-            return
-        if before is _ABSENT:
-            del vars(owner)[name]
-        else:
-            vars(owner)[name] = before
-
-    vars(owner)[name] = value
-    handle.on_disable(undo)
 
 
 class Mark:
@@ -37,7 +19,7 @@ class Mark:
         return _same, (None,)
 
 
-def class_method(model: object, name: str) -> Callable[..., Any]:
+def _class_method(model: object, name: str) -> Callable[..., Any]:
     return getattr(type(model), name).__get__(model)
 
 
@@ -61,13 +43,13 @@ class Method:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (model := self.model()) is None:
             raise ReferenceError(f"{self.name}: its model has been deleted; keep the model, not only its method")
-        stock = class_method(model, self.name) if self.earlier is None else self.earlier
+        stock = self.earlier or functools.partial(getattr(type(model), self.name), model)  # Dynamo cannot bind one
         return self.function(model, stock, *args, **kwargs) if self.handle.enabled else stock(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.earlier is not None:
             return _same, (self.earlier,)
-        return class_method, (self.model(), self.name)
+        return _class_method, (self.model(), self.name)
 
 
 def _same(value: object) -> object:
@@ -75,4 +57,4 @@ def _same(value: object) -> object:
 
 
 def replace_method(handle: Handle, model: object, name: str, function: Callable[..., Any]) -> None:
-    patch(handle, model, name, Method(handle, model, name, function))
+    handle.patch(model, name, Method(handle, model, name, function))

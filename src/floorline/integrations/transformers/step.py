@@ -96,9 +96,7 @@ class Step:
             span.seq_lens.add_(1)
         tokens = Tokens(*passes.rotary_angles(decoder, self.positions), is_step=True)
         self.positions += 1
-        # `embedding` takes up to 16 rows one after another, at 1 us each.
-        x = decoder.embedding.weight.gather(0, self.ids[:, None].expand(-1, decoder.embedding.embedding_dim))
-        x = passes.run_blocks(x, self.stores, tokens, products)
+        x = passes.run_blocks(passes.embed(decoder, self.ids), self.stores, tokens, products)
         products.head(x, decoder.norm, decoder.head, self.logits)
 
     def start(self, ids: Tensor) -> None:

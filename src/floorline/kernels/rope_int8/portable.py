@@ -68,7 +68,9 @@ def rope_int8_kernel(
     exact = scale_from_amax(tl.max(finite_abs(values), 0, keep_dims=True))
     scale = ((exact.to(tl.int32, bitcast=True) + 0xFFFF) & -0x10000).to(tl.float32, bitcast=True)  # up to a bf16
     tl.store(scales + channel, scale, valid)
-    tl.store(codes + row * CHANNELS + channel, quantize(values, scale), (position <= length) & valid)
+    filled = (position <= length) & valid
+    values = tl.where(filled, values, scale)  # dividing a zero takes the slow path, at five times the cost
+    tl.store(codes + row * CHANNELS + channel, quantize(values, scale), filled)
 
 
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
