@@ -10,10 +10,12 @@ from support.kernels import DEVICE, faults, fenced, inputs_of, kernel
 
 from floorline import ops
 from floorline.hardware.datasheet import require_gpu
-from floorline.hardware.device import H100, from_datasheet
+from floorline.hardware.device import A100, H100, from_datasheet
 from floorline.kernels.fused_gemv import plan, reference
+from floorline.kernels.runtime.plan_choice import device_info
 from floorline.kernels.runtime.planned_call import record_calls
 
+ON_HOPPER = device_info(DEVICE).sm == (9, 0)
 OPS = {NORM: ops.rmsnorm_gemv, GATED: ops.swiglu_gemv}
 BOTH = pytest.mark.parametrize("running", [lambda: ops.use("reference"), kernel], ids=["reference", "kernel"])
 TOKENS = pytest.mark.parametrize("tokens", [1, 5])
@@ -55,7 +57,7 @@ def test_the_gpu_s_plans_at_ragged_shapes(definition, shape):
     }
     out, intact = fenced(torch.zeros(m, n, dtype=dtype, device=DEVICE))
     call = functools.partial(OPS[definition], **inputs, out=out)
-    with kernel(pick(plan.candidates(record_calls(call, dry=True)[0].problem, H100))):
+    with kernel(pick(plan.candidates(record_calls(call, dry=True)[0].problem, H100 if ON_HOPPER else A100))):
         call()
     assert intact()
     assert not faults(definition, out, in_fp64(inputs))

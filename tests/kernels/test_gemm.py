@@ -126,11 +126,11 @@ def test_the_output_may_not_overwrite_an_input():
 @pytest.mark.parametrize(
     ("m", "n", "k", "kind", "rows"),
     [
-        (1, 4096, 4096, "tma", 16),
+        (1, 4096, 4096, "gemv", 8),
         (256, 4096, 4096, "tma", 128),
         (2053, 4096, 4096, "persistent+tma", 16),
         (4096, 12288, 4096, "persistent", 128),
-        (4, 256, 16384, "pointers", 16),
+        (24, 256, 16384, "pointers", 16),
         (4096, 4096, 4095, "pointers", 128),
     ],
 )

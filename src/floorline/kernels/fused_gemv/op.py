@@ -1,8 +1,9 @@
 """`rmsnorm_gemv` and `swiglu_gemv`, their argument checks and their registered ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from floorline.kernels.fused_gemv import plan, reference
@@ -22,6 +23,7 @@ def rmsnorm_gemv(
     *,
     bias: Tensor | Sequence[Tensor | None] | None = None,
     weight_offset: float = 0.0,
+    constant_weights: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`rmsnorm(x, g, eps) @ W.T + bias` as one kernel, summed in fp32.
@@ -35,11 +37,12 @@ def rmsnorm_gemv(
         eps: not negative.
         bias: [N], of x's dtype. For a tuple of matrices, a tuple with a bias or None for each.
         weight_offset: added to `g` in fp32. Gemma's and Qwen3.5's norms take 1.
+        constant_weights: a promise that no earlier kernel that may still be running writes `W`; see `gemm`.
         out: where to write the result. It must not overlap an input.
 
-    `x * g` need not fit in x's dtype; for several tokens it is cut to TF32's 11 bits. Rows must be contiguous and may
-    have any stride. M and N may be 0. Each tile of weights normalises the tokens anew, so `rmsnorm` and then `gemm`
-    are much faster past 16 tokens.
+    `x * g` need not fit in x's dtype; it may be rounded to that dtype's precision. Rows must be contiguous and may
+    have any stride. M and N may be 0. Each 16 tokens read the weights anew, so `rmsnorm` and then `gemm` are much
+    faster for more.
     """
     matrices = _as_tuple(W)
     if not 0 < len(matrices) <= len(_ABSENT):
@@ -50,7 +53,7 @@ def rmsnorm_gemv(
     if bias is not None and len(biases) != len(matrices):
         raise ValueError(f"bias: must have an entry for each of W's {len(matrices)} matrices, got {len(biases)}")
     tensors = [x, g, *matrices, *_ABSENT[len(matrices) :], *biases, *_ABSENT[len(biases) :], out, None]
-    return _RMSNORM(tensors, (eps, weight_offset))[-2]
+    return _RMSNORM(tensors, (eps, weight_offset, bool(constant_weights)))[-2]
 
 
 def swiglu_gemv(
@@ -61,6 +64,7 @@ def swiglu_gemv(
     g: Tensor | None = None,
     eps: float = EPS,
     weight_offset: float = 0.0,
+    constant_weights: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`silu(xh @ Wg.T) * (xh @ Wu.T)` as one kernel, in fp32 with one rounding.
@@ -69,12 +73,13 @@ def swiglu_gemv(
         xh: [M, K], bf16 or fp16. The result is [M, N], of the same dtype.
         Wg, Wu: [N, K], of xh's dtype. They may be separate, the halves of one packed weight, or its even and odd rows.
         g, eps, weight_offset: with `g`, the tokens are first normalised, as in `rmsnorm_gemv`.
+        constant_weights: a promise that no earlier kernel that may still be running writes `Wg` or `Wu`; see `gemm`.
         out: where to write the result. It must not overlap an input.
 
     Rows must be contiguous and may have any stride. M and N may be 0. The kernels are made for decoding; past 32
     tokens, `gemm` is faster.
     """
-    return _SWIGLU([xh, Wg, Wu, g, out, None], (eps, weight_offset))[-2]
+    return _SWIGLU([xh, Wg, Wu, g, out, None], (eps, weight_offset, bool(constant_weights)))[-2]
 
 
 def _as_tuple(tensors: Any) -> tuple[Any, ...]:
@@ -138,6 +143,13 @@ def _swiglu_reference(args: plan.SwigluArgs[Tensor]) -> None:
     args.output.copy_(reference.swiglu_gemv(xh=args.xh, Wg=args.Wg, Wu=args.Wu, **norm))
 
 
+def _selftest(device: torch.device, *, gated: bool) -> Callable[[], Tensor]:
+    """Build a call that is ragged in every dimension."""
+    generator = torch.Generator(device).manual_seed(0)
+    x, W = (torch.randn(rows, 2320, generator=generator, device=device, dtype=torch.bfloat16) for rows in (21, 106))
+    return lambda: swiglu_gemv(x, *W.chunk(2), g=x[0]) if gated else rmsnorm_gemv(x, x[0], W.chunk(2))
+
+
 _RMSNORM = Op(
     name="rmsnorm_gemv",
     arguments=plan.RmsnormArgs,
@@ -147,6 +159,7 @@ _RMSNORM = Op(
     problem=lambda args: _problem(args.x, _features(args), args.g, args.W, args.W1, args.W2, args.W3, gated=False),
     planner=plan,
     reference=_rmsnorm_reference,
+    selftest=lambda device: _selftest(device, gated=False),
     matmul_flops=lambda args: RMSNORM_GEMV.flops({"M": args.x.shape[0], "N": _features(args), "K": args.W.shape[1]}),
 )
 _SWIGLU = Op(
@@ -158,5 +171,6 @@ _SWIGLU = Op(
     problem=lambda args: _problem(args.xh, args.Wg.shape[0], args.g, args.Wg, args.Wu, gated=True),
     planner=plan,
     reference=_swiglu_reference,
+    selftest=lambda device: _selftest(device, gated=True),
     matmul_flops=lambda args: SWIGLU_GEMV.flops({"M": args.xh.shape[0], "N": args.Wg.shape[0], "K": args.Wg.shape[1]}),
 )

@@ -1,11 +1,13 @@
 """Plans for the fused GEMVs, which read each weight once and little else: keep enough loads in flight on every SM."""
 
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
 
 from floorline.hardware.device import Device
-from floorline.kernels.planning import next_power_of_2
+from floorline.kernels.parts.gemv_warps import gemv_warps
+from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.arguments import Arguments, T
+
+MAX_HOPPER_TOKENS = 2**18  # their tiles lie along the grid's second axis
 
 
 class RmsnormArgs(Arguments[T]):
@@ -22,6 +24,7 @@ class RmsnormArgs(Arguments[T]):
     output: T
     eps: float
     weight_offset: float
+    constant_weights: bool
 
     def matrices(self) -> list[tuple[T, T | None]]:
         """Return each weight matrix that was given, with its bias."""
@@ -37,6 +40,7 @@ class SwigluArgs(Arguments[T]):
     output: T
     eps: float
     weight_offset: float
+    constant_weights: bool
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ class Plan:
     depth: int  # of K in a step
     warps: int
     stages: int = 1
-    implementation: ClassVar[str] = "triton"
+    implementation: str = "triton"
+    pdl: bool = field(default=False, compare=False)  # one token's kernel starts while the one before ends
 
 
 def _streaming(problem: Problem) -> Plan:
@@ -84,15 +89,36 @@ def _tile(problem: Problem, device: Device) -> Plan:
     return Plan(8, 16, 256, 1, 3) if tokens == 8 else Plan(16, 64, 128, 2, 3)
 
 
-def default(problem: Problem, device: Device) -> Plan:
+def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:  # Triton allows tiles of 2^20 elements, and one token's kernel joins two
         features, depth = (min(max(16, next_power_of_2(n)), most) for n, most in ((problem.n, 512), (problem.k, 1024)))
         return Plan(1 if problem.length == 1 else 64, features, depth, 1)
-    return _streaming(problem) if problem.length == 1 else _tile(problem, device)
+    return replace(_streaming(problem), pdl=device.sm >= (9, 0)) if problem.length == 1 else _tile(problem, device)
+
+
+def _hopper(problem: Problem, device: Device) -> list[Plan]:
+    """Return the plans of the SM90 kernel, the likeliest first."""
+    if device.sm != (9, 0) or not problem.aligned or problem.length > MAX_HOPPER_TOKENS:
+        return []
+    tokens, features = 8 if problem.length <= 8 else 16, 8 if problem.gated else 16
+    first = gemv_warps(ceil_div(problem.length, tokens) * ceil_div(problem.n, features), device)
+    return [Plan(tokens, features, 128 * warps, warps, 1, "hopper") for warps in dict.fromkeys((first, 8, 4))]
+
+
+def default(problem: Problem, device: Device) -> Plan:
+    plan = portable(problem, device)
+    # Programs of one row end more evenly, by up to 5%. Past 16 tokens, SwiGLU's portable tile is the taller.
+    if plan.features == 1 or plan.tokens > 16:
+        return plan
+    return (*_hopper(problem, device), plan)[0]
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    first = default(problem, device)
+    return _hopper(problem, device) + _portable_candidates(problem, device)
+
+
+def _portable_candidates(problem: Problem, device: Device) -> list[Plan]:
+    first = portable(problem, device)
     if first.tokens == 1:
         wider = replace(first, features=2 * first.features, warps=8)
         return [*dict.fromkeys([first, replace(first, features=1), wider])]

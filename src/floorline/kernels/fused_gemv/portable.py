@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from floorline.kernels.fused_gemv.plan import Plan, Problem, RmsnormArgs, SwigluArgs
+from floorline.kernels.parts.dependent_launch import overlap_launches
 from floorline.kernels.parts.projection import Projection, find_matrix, gain, load_bias, swiglu, whole_tiles
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.launch import Launch
@@ -24,31 +25,52 @@ def _row_sums(a, b):
     return tl.sum(tl.join(a, b), 1, keep_dims=True).split()  # one exchange between warps, not two
 
 
+@triton.jit
+def _load_weights(rows_at, up, start, n_mask, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    k = start + tl.arange(0, BLOCK_K)[None, :]
+    mask = n_mask & _mask(k, K, BLOCK_K)
+    w = tl.load(rows_at[0] + k, mask, 0.0, eviction_policy="evict_first")
+    return w, w if up is None else tl.load(rows_at[1] + k, mask, 0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _add_step(sums, weights, x_row, g, up, start, K: tl.constexpr, BLOCK_K: tl.constexpr, OFFSET: tl.constexpr):
+    acc, up_acc, squares = sums
+    k = start + tl.arange(0, BLOCK_K)[None, :]
+    k_mask = _mask(k, K, BLOCK_K)
+    x_tile = tl.load(x_row + k, k_mask, 0.0).to(tl.float32)
+    if g is not None:
+        squares += x_tile * x_tile
+        x_tile *= gain(tl.load(g + k, k_mask, 0.0), OFFSET)
+    if up is not None:
+        up_acc += weights[1].to(tl.float32) * x_tile
+    return acc + weights[0].to(tl.float32) * x_tile, up_acc, squares
+
+
 @triton.jit(do_not_specialize=["M"])
 def gemv_stream_kernel(
     x, g, w0, w1, w2, w3, b0, b1, b2, b3, up, residual, output, eps, M, x_stride, up_stride, residual_stride,
     output_stride, strides, SIZES: tl.constexpr, K: tl.constexpr, OFFSET: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr, EARLY_STEPS: tl.constexpr,
 ):  # fmt: skip
     token = (tl.program_id(0) % M).to(tl.int64)
     weights, stride, rows, first, column = find_matrix(tl.program_id(0) // M, (w0, w1, w2, w3), strides, SIZES, BLOCK_N)
     feature = first.to(tl.int64) + tl.arange(0, BLOCK_N)[:, None]
     n_mask = (feature < rows) | whole_tiles(SIZES, BLOCK_N)
-    acc, up_acc = tl.zeros((BLOCK_N, BLOCK_K), tl.float32), tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    squares = tl.zeros((1, BLOCK_K), tl.float32)
-    for start in range(0, K, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)[None, :]
-        k_mask = _mask(k, K, BLOCK_K)
-        w = tl.load(weights + feature * stride + k, n_mask & k_mask, 0.0, eviction_policy="evict_first")
-        if up is not None:
-            up_w = tl.load(up + feature * up_stride + k, n_mask & k_mask, 0.0, eviction_policy="evict_first")
-        x_tile = tl.load(x + token * x_stride + k, k_mask, 0.0).to(tl.float32)
-        if g is not None:
-            squares += x_tile * x_tile
-            x_tile *= gain(tl.load(g + k, k_mask, 0.0), OFFSET)
-        if up is not None:
-            up_acc += up_w.to(tl.float32) * x_tile
-        acc += w.to(tl.float32) * x_tile
+    rows_at = weights + feature * stride, up + feature * up_stride if up is not None else weights
+    early = ()
+    for step in tl.static_range(EARLY_STEPS):
+        early += (_load_weights(rows_at, up, step * BLOCK_K, n_mask, K, BLOCK_K),)
+    overlap_launches(PDL)
+    zeros = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    sums, x_row = (zeros, zeros, tl.zeros((1, BLOCK_K), tl.float32)), x + token * x_stride
+    for step in tl.static_range(EARLY_STEPS):
+        sums = _add_step(sums, early[step], x_row, g, up, step * BLOCK_K, K, BLOCK_K, OFFSET)
+    for start in range(EARLY_STEPS * BLOCK_K, K, BLOCK_K):
+        sums = _add_step(
+            sums, _load_weights(rows_at, up, start, n_mask, K, BLOCK_K), x_row, g, up, start, K, BLOCK_K, OFFSET
+        )
+    acc, up_acc, squares = sums
     if up is None:
         dot, total = _row_sums(acc, squares)
         result = dot * tl.rsqrt(total * (1.0 / K) + eps) + load_bias((b0, b1, b2, b3), column + feature, SIZES)
@@ -96,7 +118,12 @@ def gemv_tile_kernel(
 
 
 def projection(args: RmsnormArgs | SwigluArgs) -> Projection:
-    norm = {"g": args.g, "eps": args.eps, "weight_offset": args.weight_offset}
+    norm = {
+        "g": args.g,
+        "eps": args.eps,
+        "weight_offset": args.weight_offset,
+        "constant_weights": args.constant_weights,
+    }
     if isinstance(args, SwigluArgs):
         return Projection(args.xh, (args.Wg,), args.output, up=args.Wu, **norm)  # type: ignore[arg-type]
     weights, biases = zip(*args.matrices(), strict=True)
@@ -108,7 +135,16 @@ def launches(problem: Problem, plan: Plan, args: RmsnormArgs | SwigluArgs) -> li
     grid = (ceil_div(problem.length, plan.tokens) * call.feature_tiles(plan.features), 1, 1)
     if plan.tokens == 1:
         # Left to aim for 32 registers, ptxas issues the loads one after another, which costs up to 4%.
-        options = {"num_warps": plan.warps, "maxnreg": 128}
-        return [Launch(gemv_stream_kernel, grid, (*call.arguments(), plan.features, plan.depth), options)]
+        options = {"num_warps": plan.warps, "maxnreg": 128, "launch_pdl": plan.pdl}
+        early_steps = (
+            min(plan.stages, problem.k // plan.depth)
+            if plan.pdl and call.constant_weights and plan.features == 1
+            else 0
+        )
+        return [
+            Launch(
+                gemv_stream_kernel, grid, (*call.arguments(), plan.features, plan.depth, plan.pdl, early_steps), options
+            )
+        ]
     arguments = (*call.arguments(), plan.tokens, plan.features, plan.depth)
     return [Launch(gemv_tile_kernel, grid, arguments, {"num_warps": plan.warps, "num_stages": plan.stages})]

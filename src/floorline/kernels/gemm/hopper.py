@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 from floorline.kernels.gemm import portable
 from floorline.kernels.gemm.matrices import matrices
 from floorline.kernels.gemm.plan import PERSISTENT, Args, Plan, Problem, persistent_rows, tile_count
+from floorline.kernels.parts import gemv_mma
 from floorline.kernels.parts.addressing import grouped_tile
 from floorline.kernels.parts.layouts import split_columns
 from floorline.kernels.parts.pipeline import new_barriers
+from floorline.kernels.parts.projection import Projection
 from floorline.kernels.parts.wgmma_softmax import mma_layout
 from floorline.kernels.runtime import gluon
 from floorline.kernels.runtime.gluon import barrier, gl, jit, mbarrier, tma_load, warpgroup_mma, warpgroup_mma_wait
@@ -145,6 +147,11 @@ def gemm_persistent_kernel(A, B, C, M, N: gl.constexpr, K: gl.constexpr, PDL: gl
 def launches(problem: Problem, plan: Plan, call: Args) -> list[Launch]:
     """Launch the persistent kernel for the leading rows, and the TMA kernel for any that remain."""
     args = matrices(call)
+    if plan.kernel == "gemv":
+        product = Projection(
+            args.A, (args.B,), args.C, (args.bias,), residual=args.residual, constant_weights=call.constant_weights
+        )
+        return [gemv_mma.launch(product, plan.rows, plan.warps)]
     if args.bias or args.residual:
         return portable.launches(problem, Plan("tma", 256, 128, 64, 4, 8), call)
     rows = persistent_rows(problem, plan)

@@ -20,6 +20,7 @@ def gemm(
     *,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
+    constant_weights: bool = False,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
@@ -30,13 +31,15 @@ def gemm(
         B: [N, K], of A's dtype, as `torch.nn.Linear` stores its weight.
         bias: [N], of A's dtype.
         residual: of the result's shape and dtype.
+        constant_weights: a promise that no earlier kernel that may still be running writes `B`, as holds for a model's
+            parameters in a decode step. On SM90 the first weights are then loaded while the kernel before is ending.
         out: where to write the result. It may be `residual` itself, and must not overlap another input.
         workspace: uint8 scratch memory, in place of allocating it. Only products with few outputs and a long K use any.
 
     Rows must be contiguous, and evenly spaced by any stride. The fastest kernels need every row to start at an address
     divisible by 16.
     """
-    return _OP([A, B, bias, residual, out, workspace], ())[-2]
+    return _OP([A, B, bias, residual, out, workspace], (bool(constant_weights),))[-2]
 
 
 def _result_shape(args: plan.Args) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from floorline.hardware.device import Device
+from floorline.kernels.parts.gemv_warps import gemv_warps
 from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.arguments import Arguments, T
 
@@ -26,6 +27,7 @@ class Args(Arguments[T]):
     bias: T | None
     residual: T | None
     C: T
+    constant_weights: bool
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Plan:
 
     @property
     def implementation(self) -> str:
-        return "hopper" if self.programs else "triton"
+        return "hopper" if self.programs or self.kernel == "gemv" else "triton"
 
 
 PERSISTENT = Plan("persistent", rows=128, columns=256, depth=64, stages=4, warps=8)
@@ -131,7 +133,15 @@ def _ranked(problem: Problem, device: Device) -> list[Plan]:
         plans.append(replace(PERSISTENT, programs=device.multiprocessors))
         if 0 < persistent_rows(problem, mixed[0]) < problem.length:
             plans += sorted(mixed, key=lambda plan: _cycles(problem, plan, device))[:3]
-    return _split_k(problem, device) + sorted(plans, key=lambda plan: _cycles(problem, plan, device))
+    few = []
+    if (
+        plans[0].kernel == "tma"
+        and problem.length <= 16
+        and problem.k % 8 == 0
+        and (problem.n > 1024 or problem.k < 8192)
+    ):
+        few = [Plan("gemv", 8 if problem.length <= 8 else 16, 16, 0, 1, gemv_warps(ceil_div(problem.n, 16), device))]
+    return few + _split_k(problem, device) + sorted(plans, key=lambda plan: _cycles(problem, plan, device))
 
 
 def portable(problem: Problem, device: Device) -> Plan:

@@ -29,6 +29,7 @@ class Projection:
     g: TensorMeta | None = None
     eps: float = 0.0
     weight_offset: float = 0.0
+    constant_weights: bool = False
 
     def feature_tiles(self, features: int) -> int:
         return sum(ceil_div(matrix.shape[0], features) for matrix in self.weights)

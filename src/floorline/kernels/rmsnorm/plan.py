@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from floorline.hardware.device import Device
@@ -37,6 +37,7 @@ class Plan:
     block: int  # columns held at once
     warps: int
     early_weight: bool  # fetch the weight together with the row, at the cost of an instruction per element
+    pdl: bool = field(default=False, compare=False)  # start while the kernel before ends; the device decides
     implementation: ClassVar[str] = "triton"
 
 
@@ -70,13 +71,19 @@ def default(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
         return Plan(min(64, 2**18 // block), block, 1, True)
     rows = max(1, 1024 // block)
-    return Plan(rows, block, min(16, rows * block // 512), True)
+    warps, pdl = min(16, rows * block // 512), device.sm >= (9, 0)
+    if warps == 16 and problem.length > device.multiprocessors:
+        # Registers decide how many rows an SM has in flight: 16 warps with an early weight are 10 to 25% slower.
+        if block < MAX_BLOCK:
+            return Plan(rows, block, 8, True, pdl)
+        return Plan(rows, block, 16, problem.width <= MAX_BLOCK * 3 // 4, pdl)
+    return Plan(rows, block, warps, True, pdl)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
     block = _block(problem)
     return [
-        Plan(rows, block, warps, early_weight)
+        Plan(rows, block, warps, early_weight, device.sm >= (9, 0))
         for rows in (max(1, 1024 // block) * factor for factor in (1, 2))
         for warps in (2, 4, 8, 16, 32)
         if 4 <= rows * block // (32 * warps) <= 32

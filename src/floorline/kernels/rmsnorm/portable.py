@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from floorline.kernels.parts.dependent_launch import overlap_launches
 from floorline.kernels.parts.projection import gain
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.rmsnorm.plan import Args, Plan, Problem, row_layout
@@ -28,12 +29,13 @@ def _load_sum(x, x_rows, residual, residual_rows, column, mask):
 def rmsnorm_kernel(
     x, weight, residual, output, summed, eps, rows, inner_rows, x_strides, residual_strides, output_strides,
     summed_strides, WIDTH: tl.constexpr, OFFSET: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    EARLY_WEIGHT: tl.constexpr,
+    EARLY_WEIGHT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     row_mask = (row < rows) | (ROWS == 1)
     x_rows, residual_rows = _row_start(row, inner_rows, x_strides), _row_start(row, inner_rows, residual_strides)
     output_rows, summed_rows = _row_start(row, inner_rows, output_strides), _row_start(row, inner_rows, summed_strides)
+    overlap_launches(PDL)
 
     if WIDTH > BLOCK:
         squares = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -61,6 +63,7 @@ def rmsnorm_kernel(
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     inner_rows, strides = row_layout(args)
     tensors = (args.x, args.weight, args.residual, args.output, args.summed)
-    constants = (problem.width, float(args.weight_offset), plan.rows, plan.block, plan.early_weight)
+    constants = (problem.width, float(args.weight_offset), plan.rows, plan.block, plan.early_weight, plan.pdl)
     arguments = (*tensors, float(args.eps), problem.length, inner_rows, *strides, *constants)
-    return [Launch(rmsnorm_kernel, (ceil_div(problem.length, plan.rows), 1, 1), arguments, {"num_warps": plan.warps})]
+    options = {"num_warps": plan.warps, "launch_pdl": plan.pdl}
+    return [Launch(rmsnorm_kernel, (ceil_div(problem.length, plan.rows), 1, 1), arguments, options)]
