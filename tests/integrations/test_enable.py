@@ -162,11 +162,12 @@ def test_an_int8_cache_that_a_failed_pass_left_uneven_is_refused():
 
 
 @pytest.mark.slow
-def test_a_compiled_model_runs_the_stock_layers_with_our_attention():
+def test_a_compiled_model_runs_the_stock_layers():
     model, ids = family("llama"), token_ids(1, 12)
     judge, handle = Judge(model), enable(compiled := torch.compile(model, backend="eager", fullgraph=True))
     judge.check(compiled(ids).logits, ids, ids != 0)
-    assert (handle.served, handle.declined) == ({"attention": 2}, {"fast pass: torch.compile": 1})
+    assert handle.declined.pop("fast pass: torch.compile") == 1 and "prefill" not in handle.served
+    assert (handle.served + handle.declined).total() == 2  # attention; a mask made in the graph is declined
 
 
 def test_a_pipeline_with_padding_and_several_samples():

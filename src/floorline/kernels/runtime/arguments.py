@@ -29,7 +29,8 @@ class Arguments(Generic[T]):
     workspace: T
 
     def __init__(self, names: Iterable[str], values: Iterable[Any]) -> None:
-        self.__dict__ = dict(zip(names, values, strict=True))
+        for name, value in zip(names, values, strict=True):  # torch 2.11's Dynamo cannot follow a new `__dict__`
+            setattr(self, name, value)
 
     @classmethod
     def schema_types(cls) -> dict[str, str]:
