@@ -41,17 +41,7 @@ def random_layer(experts, width, inner, device):
 def forward(layer, x):
     """Run the layer. Nothing here waits for the GPU, so a graph of it follows the routing of new tokens."""
     ids, weights = ops.moe_router(x, layer.router, layer.bias, top_k=TOP_K, scale=SCALE)
-    experts, order = ids.flatten().sort(stable=True)
-    expert_ids = torch.arange(len(layer.bias) + 1, dtype=torch.int32, device=x.device)
-    offsets = torch.searchsorted(experts, expert_ids, out_int32=True)
-
-    def project(rows, w, w_scale):
-        return ops.grouped_gemm_fp8_fp4(*ops.quantize_activations_fp8(rows), w, w_scale, offsets)
-
-    gate, up = project(x[order // TOP_K], *layer.gate_up).chunk(2, 1)
-    results = project(silu(gate) * up, *layer.down)
-    by_token = torch.empty_like(results).index_copy_(0, order, results).unflatten(0, ids.shape)
-    return (by_token * weights[..., None]).sum(1).to(x.dtype)
+    return ops.moe(x, ids, weights, *layer.gate_up, *layer.down)
 
 
 def dequantized(w, w_scale):
@@ -61,13 +51,10 @@ def dequantized(w, w_scale):
 
 
 def plain_forward(layer, x):
-    """Run the layer an expert at a time, on dequantised weights, rounding where `forward` does."""
+    """Run the layer an expert at a time, on dequantised weights, in fp32."""
 
     def project(rows, w, w_scale):
-        groups = rows.float().unflatten(1, (-1, 32))
-        scale = (groups.abs().amax(2, keepdim=True).clamp(min=1e-4).double() / 448).log2().ceil().exp2().float()
-        rounded = ((groups / scale).to(torch.float8_e4m3fn).float() * scale).flatten(1)
-        return (rounded @ dequantized(w, w_scale).T).bfloat16()
+        return rows.float() @ dequantized(w, w_scale).T
 
     scores = softplus(x.float() @ layer.router.float().T).sqrt()
     ids, acc = (scores + layer.bias).topk(TOP_K).indices, torch.zeros_like(x, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""The grouped GEMM: the golden vectors, empty and lopsided groups, extreme scales, and a whole layer."""
+"""The grouped GEMM: the golden vectors, empty and lopsided groups, and extreme scales."""
 
 import itertools
 import random
@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from support.kernels import DEVICE, faults, fenced, inputs_of, kernel
-from support.paths import example, shared
+from support.paths import shared
 
 from floorline import ops
 from floorline.hardware.device import A100, H100
@@ -19,7 +19,7 @@ from floorline.kernels.grouped_gemm_fp8_fp4.spec import BUILTINS, GROUPED_GEMM, 
 from floorline.kernels.runtime.plan_choice import device_info
 
 GROUPED = BUILTINS[0].name
-N, K = (272, 512) if DEVICE.type == "cuda" else (24, 128)  # on an H100, enough for the Gluon kernel
+N, K = (272, 608) if DEVICE.type == "cuda" else (24, 128)  # on an H100, ragged tiles and steps, and unaligned scales
 PLANS = planner.candidates(planner.Problem(1, 8, N, K, 32, True), device_info(DEVICE))
 every_plan = pytest.mark.parametrize("plan", PLANS, ids=lambda plan: f"{plan.rows}x{plan.columns}")
 
@@ -58,9 +58,6 @@ def test_golden_vectors(case):
     inputs["a"] = inputs["a"].view(torch.float8_e4m3fn)
     assert_close(reference.grouped_gemm_fp8_fp4(**inputs), wanted)
     assert_close(run(inputs), wanted)
-    if DEVICE.type == "cuda":  # the Gluon kernel needs more columns than the vectors have
-        wide = inputs | {name: inputs[name].repeat(1, 16, 1) for name in ("w", "w_scale")}
-        assert_close(run(wide), wanted.repeat(1, 16))
 
 
 @every_plan
@@ -130,7 +127,7 @@ def test_wild_offsets_stay_inside_the_buffers(offsets, plan):
 )
 def test_rows_that_no_expert_owns_get_zeros(plan):
     """N exceeds K, since the Gluon kernel clears K columns at a time."""
-    n, k = (528, 256) if DEVICE.type == "cuda" else (24, 32)
+    n, k = (1240, K) if DEVICE.type == "cuda" else (24, 32)
     inputs, draw = with_counts([30, 20, 20], n, k), random.Random(0)
     drawn = [sorted(draw.randint(0, 70) for _ in range(4)) for _ in range(20 if DEVICE.type == "cuda" else 1)]
     for offsets in ([0, 0, 0, 0], [0, 9, 9, 69], [1, 5, 64, 70], [0, 11, 0, 0], [50, 60, 3, 8], *drawn):
@@ -213,30 +210,31 @@ def test_the_gluon_kernel_gets_only_what_it_can_take():
         problem = {"length": 36, "experts": 384, "n": 4608, "k": 5120, "group": 32, "dense": True} | changes
         return planner.default(planner.Problem(**problem), device).implementation
 
-    assert implementation() == implementation(length=49152, k=2304, group=128) == "hopper"
     for changes in (
-        {"device": A100},
-        {"dense": False},
+        {},
+        {"length": 49152, "k": 2304, "group": 128},
         {"k": 2880},
-        {"k": 0},
-        {"n": 248},
-        {"n": 260},
-        {"experts": 513},
+        {"k": 32},
+        {"n": 8},
+        {"experts": 1024},
     ):
+        assert implementation(**changes) == "hopper"
+    for changes in ({"device": A100}, {"dense": False}, {"k": 0}, {"n": 0}, {"n": 260}, {"experts": 1025}):
         assert implementation(**changes) == "triton"
-
-
-def test_a_whole_layer_matches_plain_torch():
-    """On a GPU, as a graph that was captured on other tokens."""
-    size = ["--tokens=40", "--experts=16", "--width=512", "--inner=256"] if DEVICE.type == "cuda" else ["--tokens=1"]
-    with kernel():
-        assert example("expert_layer").main(size) < 5e-3
 
 
 @pytest.mark.gpu
 @every_plan
 def test_every_height_of_tile_with_more_tiles_than_sms(plan):
     check(with_counts([*range(0, 180, 4), *range(1, 180, 8), 333], 784, 1280, 128), plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("experts", "n", "k"), [(1, 8, 32), (1000, 1096, 288), (33, 136, 2880)])
+@pytest.mark.parametrize("rows", [3, 40])
+def test_short_and_ragged_depths_and_many_experts(rows, experts, n, k):
+    draw = random.Random(0)
+    check(with_counts([draw.randint(0, 2 * rows) for _ in range(experts - 1)] + [1], n, k))
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.examples.moe import GPT_OSS, MOE, layer
 from support.kernels import DEVICE, faults, fenced, generator, kernel
+from support.paths import example
 
 from floorline import ops
 from floorline.kernels.formats.experts import apply_scales
@@ -148,6 +149,13 @@ def test_weights_past_4_gib(tokens):
     inputs = layer(tokens, 384, 6, 5120, 2304)
     inputs["ids"] = 383 - inputs["ids"] % 7
     check(inputs)
+
+
+def test_the_example_matches_plain_torch():
+    """On a GPU, as a graph that was captured on other tokens."""
+    size = ["--tokens=40", "--experts=16", "--width=512", "--inner=256"] if DEVICE.type == "cuda" else ["--tokens=1"]
+    with kernel():
+        assert example("expert_layer").main(size) < 5e-3
 
 
 def test_the_check_rejects_plausible_wrong_kernels():

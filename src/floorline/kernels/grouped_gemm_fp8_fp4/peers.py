@@ -20,7 +20,7 @@ def humming_layer(w: torch.Tensor, w_scale: torch.Tensor, fp8: bool) -> Any:
 
     experts, n, k_bytes = w.shape
     activations = {"dtype": "float8e4m3", "group_size": 128} if fp8 else None
-    padding = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128 if fp8 else 64}
+    padding = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128 if fp8 or k_bytes > 512 else 64}
     with w.device:
         layer = HummingLayer(n, 2 * k_bytes, {"quant_method": "mxfp4"}, activations, num_experts=experts, **padding)
     layer.load_from_tensors({"weight": w, "weight_scale": w_scale})

@@ -3,17 +3,14 @@
 from dataclasses import dataclass
 
 from floorline.hardware.device import Device
-from floorline.kernels.planning import next_power_of_2
+from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.arguments import Arguments, T
 
 WEIGHT_GROUP = 32
 CONSUMER_COLUMNS = 128  # of one warpgroup of the Gluon kernel
-SPARE_ROWS = 32  # of the workspace: a tile's loads may end this far past its rows
-MAX_HOPPER_EXPERTS = 512  # one warp searches them, and more would spill
-
-# The heights of tile that each Gluon plan has a mainloop for, by the tallest. Each is one or two powers of two;
-# a second one of 16 costs nearly as much as one of 32.
-HEIGHTS = {32: (8, 16, 32), 64: (32, 64), 160: (32, 64, 96, 128, 160)}
+MAX_HOPPER_EXPERTS = 1024  # one warp searches them, in two rounds of 32
+LINE = 128  # bytes. A workspace's parts start on lines, and are placed by them, which fits in 32 bits
+SPAN_DEPTH = 2048  # of K, in the tiles that a CTA claims at once: claiming takes about as long as 512 do
 
 
 class Args(Arguments[T]):
@@ -57,12 +54,12 @@ def portable(problem: Problem, device: Device) -> Plan:
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
     """List plans from the shortest tiles to the tallest, each with as many stages as shared memory holds."""
-    fits = problem.k > 0 and problem.k % 256 == 0 and problem.n >= 256 and problem.n % 8 == 0
+    fits = problem.k > 0 and problem.n > 0 and problem.n % 8 == 0
     if not (device.sm == (9, 0) and problem.dense and fits and problem.experts <= MAX_HOPPER_EXPERTS):
         return [portable(problem, device)]
     sms = device.multiprocessors
     # Two CTAs an SM cover each other's starts and ends, which gains up to 5% for a few experts.
-    return [Plan(32, 128, 256, 3, 2 * sms), Plan(64, 128, 128, 4, 2 * sms), Plan(160, 256, 128, 3, sms)]
+    return [Plan(32, 128, 256, 3, 2 * sms), Plan(64, 128, 128, 4, 2 * sms), Plan(176, 256, 128, 3, sms)]
 
 
 def default(problem: Problem, device: Device) -> Plan:
@@ -71,6 +68,21 @@ def default(problem: Problem, device: Device) -> Plan:
     return next((plan for plan in plans if 1.6 * problem.length <= plan.rows * problem.experts), plans[-1])
 
 
+def heights(plan: Plan) -> tuple[int, ...]:
+    """Return the heights of tile that a Gluon plan has a mainloop for. Under 64, dequantising takes the time."""
+    return tuple(
+        height
+        for height in (8, 16, 32, *range(48, 257, 16))
+        if height <= plan.rows and (height >= 32 or plan.rows <= 64)
+    )
+
+
+def span(problem: Problem, plan: Plan) -> int:
+    """Return how many tiles of columns a CTA claims at once: more when K is short, while every CTA has many turns."""
+    tiles = ceil_div(problem.n, plan.columns) * min(problem.length, problem.experts)
+    return max(1, min(SPAN_DEPTH // problem.k, tiles // (6 * plan.programs)))
+
+
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
     """Count the activations in bf16, and the tile scheduler's counter."""
-    return 2 * (problem.length + SPARE_ROWS) * problem.k + 16 if plan.programs and problem.length else 0
+    return 2 * problem.length * problem.k + LINE if plan.programs and problem.length else 0

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from floorline.hardware.device import Device
 from floorline.kernels.grouped_gemm_fp8_fp4 import plan as grouped
-from floorline.kernels.planning import ceil_div
+from floorline.kernels.grouped_gemm_fp8_fp4.plan import LINE
+from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.arguments import Arguments, T
 
-LINE = 128  # bytes. The workspace's parts start on lines, and are placed by them, which fits in 32 bits
+DIRECT_ROWS = 8  # of weights, in a job of the direct kernels
+CHUNK = 128  # of K, in one load of a quad there
 
 
 class Args(Arguments[T]):
@@ -51,26 +53,55 @@ class Problem:
     def gate_up(self) -> grouped.Problem:
         return grouped.Problem(self.pairs, self.experts, 2 * self.inner, self.width, grouped.WEIGHT_GROUP, self.dense)
 
+    @property
+    def down(self) -> grouped.Problem:
+        return grouped.Problem(self.pairs, self.experts, self.width, self.inner, grouped.WEIGHT_GROUP, self.dense)
+
 
 @dataclass(frozen=True)
 class Plan(grouped.Plan):
     """The tiles of both grouped GEMMs."""
 
+    direct: bool = False  # no GEMMs, but a product of a matrix and a vector for each pair
+
+    @property
+    def implementation(self) -> str:
+        return "hopper" if self.direct else super().implementation
+
+
+DIRECT = Plan(1, DIRECT_ROWS, CHUNK, stages=1, direct=True)
+
+
+class Jobs(NamedTuple):
+    """How a CTA of a direct kernel shares out its rows of weights."""
+
+    chunks: int  # in a job: even, and up to 8
+    parts: int  # the jobs of one row
+    warps: int
+    registers: int = 80
+    blocks: int = 1
+
+
+def jobs(k: int, vectors: int) -> Jobs:
+    parts = ceil_div(k, 6 * CHUNK)
+    return Jobs(2 * ceil_div(k, 2 * parts * CHUNK), parts, min(next_power_of_2(parts * vectors), 8))
+
 
 class Workspace(NamedTuple):
     """The line on which each part starts. A row is a pair's place when the pairs are sorted by expert."""
 
-    offsets: int  # int32 [E + 1]: each expert's first row. Line 0 has the GEMMs' tile counters
+    hidden: int  # bf16 [pairs, I], by row. It is first, since a TMA descriptor starts where its tensor does
+    results: int  # bf16 [pairs, D], by row
+    counters: int  # a line for each GEMM's tile scheduler
+    offsets: int  # int32 [E + 1]: each expert's first row
     row_tokens: int  # int32 [pairs]
     pair_rows: int  # int32 [pairs]
-    hidden: int  # bf16 [pairs, I], by row
-    results: int  # bf16 [pairs, D], by row
     end: int
 
 
 def workspace(problem: Problem) -> Workspace:
-    per_pair = (4, 4, 2 * problem.inner, 2 * problem.width)
-    sizes = (LINE, 4 * (problem.experts + 1), *(problem.pairs * size for size in per_pair))
+    pairs, offsets = problem.pairs, 4 * (problem.experts + 1)
+    sizes = (0, 2 * pairs * problem.inner, 2 * pairs * problem.width, 2 * LINE, offsets, 4 * pairs, 4 * pairs)
     return Workspace(*itertools.accumulate(ceil_div(size, LINE) for size in sizes))
 
 
@@ -79,12 +110,16 @@ def portable(problem: Problem, device: Device) -> Plan:
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    return [portable(problem, device)]
+    plans = [Plan(**vars(plan)) for plan in grouped.candidates(problem.gate_up, device)]
+    return [DIRECT, *plans] if plans[0].programs else plans
 
 
 def default(problem: Problem, device: Device) -> Plan:
-    return portable(problem, device)
+    plan = Plan(**vars(grouped.default(problem.gate_up, device)))
+    return DIRECT if plan.programs and problem.length <= 2 else plan
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
+    if plan.direct:
+        return 2 * problem.pairs * problem.inner
     return LINE * workspace(problem).end if problem.length else 0

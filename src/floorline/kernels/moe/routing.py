@@ -55,12 +55,15 @@ def moe_combine_kernel(
     blocks = tl.cdiv(width, BLOCK)
     token, column = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     pair_rows, results = part(workspace, pair_rows, tl.int32), part(workspace, results, tl.bfloat16)
-    if PDL:
+    terms = ()
+    for slot in tl.static_range(TOP_K):
+        expert, row = tl.load(ids + token * ids_stride + slot), tl.load(pair_rows + token * TOP_K + slot)
+        terms += (((expert >= 0) & (expert < experts), row, tl.load(weights + token * weights_stride + slot)),)
+    if PDL:  # the sort had ended before the last GEMM began
         tl.extra.cuda.gdc_wait()
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(TOP_K):
-        expert, row = tl.load(ids + token * ids_stride + slot), tl.load(pair_rows + token * TOP_K + slot)
-        share, valid = tl.load(weights + token * weights_stride + slot), (expert >= 0) & (expert < experts)
+        valid, row, share = terms[slot]
         result = tl.load(results + row.to(tl.int64) * width + column, valid & (column < width), 0.0)
         total += tl.where(valid, share.to(tl.float32), 0.0) * result.to(tl.float32)
     tl.store(out + token * out_stride + column, total, column < width)

@@ -201,6 +201,75 @@ def unpack_bf16x2(words):
 
 
 @jit
+def atom_increment(counter, pred):
+    """Add 1 to a global int32 in each thread where `pred` holds, and return what it was."""
+    return _asm("@$2 atom.relaxed.gpu.global.add.s32 $0, [$1], 1;", "=r,l,b", [counter, pred])
+
+
+@jit
+def fence_proxy_async():
+    """Order the thread's accesses to shared memory before those of TMA and `wgmma`."""
+    _asm("fence.proxy.async.shared::cta; // $0", "=r", [])
+
+
+@jit
+def popc(x):
+    return gl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [x], gl.int32, is_pure=True, pack=1)
+
+
+@jit
+def shfl_idx(x, lane):
+    """Return the int32 `x` of another lane."""
+    return _asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [x, lane])
+
+
+@jit
+def st_global(target, values, pred):
+    """Store a tuple of 1, 2 or 4 words in each thread where `pred` holds. Gluon stores a scalar from one thread."""
+    DATA: gl.constexpr = ("b32 [$1], $3", "v2.b32 [$1], {$3, $4}", "v4.b32 [$1], {$3, $4, $5, $6}")[len(values) // 2]
+    _asm("@$2 st.global." + DATA + "; // $0", "=r,l,b" + ",r" * len(values), (target, pred) + values)  # noqa: RUF005
+
+
+@jit
+def vote_ballot(flag):
+    return _asm("vote.sync.ballot.b32 $0, $1, -1;", "=r,b", [flag])
+
+
+@jit
+def prefix_sum(x):
+    """Return the sum of the int32 `x` over this lane and those below."""
+    TEXT: gl.constexpr = "{ .reg .pred p; .reg .b32 t; shfl.sync.up.b32 t|p, $0, $2, 0, -1; @p add.s32 $0, $0, t; }"
+    for bit in gl.static_range(5):
+        x = _asm(TEXT, "=r,0,n", [x, 1 << bit])
+    return x
+
+
+@jit
+def prmt(low, high, SELECTOR: gl.constexpr):
+    """Return four of the eight bytes of two words. Each hexadecimal digit of SELECTOR chooses one."""
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,n", [low, high, SELECTOR], gl.int32, True, 1)
+
+
+@jit
+def funnel_shift_right(low, high, bits):
+    """Return the 32 bits of two words that start at `bits` modulo 32."""
+    return gl.inline_asm_elementwise("shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, bits], gl.int32, True, 1)
+
+
+@jit
+def ld_global_v4(source, pred, MODIFIERS: gl.constexpr):
+    """Load 16 bytes from a global address, or zeros where `pred` is false."""
+    ZEROS: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; "
+    TEXT: gl.constexpr = ZEROS + "@$5 ld.global" + MODIFIERS + ".v4.b32 {$0, $1, $2, $3}, [$4];"
+    return _asm_x4(TEXT, "l,b", [source, pred], _WORDS)
+
+
+@jit
+def st_global_b16(target, value, pred):
+    _asm("@$3 st.global.b16 [$1], $2; // $0", "=r,l,h,b", [target.to(gl.int64), value, pred])
+
+
+@jit
 def rcp_approx(x):
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1)
 

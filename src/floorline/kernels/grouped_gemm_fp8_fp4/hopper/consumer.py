@@ -1,175 +1,254 @@
 # mypy: allow-untyped-defs
-"""A warpgroup that dequantises 128 columns of weights in registers and multiplies them with a tile's rows.
+"""A warpgroup that dequantises 128 rows of weights in registers and multiplies them with a tile's activations.
 
-The weights are wgmma's 64-row operand A, so the rows can be as few as 8. Nothing is shuffled between threads. Instead:
-    K        a thread takes one whole scale group of each 128, and the activations were put in the order that results
-    columns  a thread takes four neighbours, so that it stores 8 bytes of a row at once
+The weights are wgmma's 64-row operand A, twice, so the tile's rows can be any multiple of 8. A thread has four rows of
+weights, and of every eight rows of activations, two.
 """
 
-from typing import Any, NamedTuple
-
-import triton
-
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper import config, fp4
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper.pipeline import (
-    BIAS,
-    BOX_K,
-    BOX_M,
-    CONSUMER_N,
-    SCALE_STEPS,
-    box_index,
-    consumer_release,
-    floor_power_of_2,
-    next_stage,
-    redux_uniform,
+    advance,
+    empty_barrier,
+    first_state,
+    full_barrier,
+    next_slot,
+    read_work,
+    release_work,
+    tile_row,
+    weights_offset,
 )
-from floorline.kernels.parts.wgmma_softmax import mma_layout
-from floorline.kernels.runtime.gluon import gl, jit, mbarrier, reinterpret, warpgroup_mma, warpgroup_mma_wait
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.wgmma import pinned, wgmma_commit_and_wait, wgmma_fence, wgmma_k32
+from floorline.kernels.parts import ptx
+from floorline.kernels.runtime.gluon import constexpr_function, gl, jit
 
-# Eight codes to four pairs of bf16 in 15 instructions. With its sign at bit 15 and the rest at bits 8 to 6, a code is a
-# bf16 of 2^-126 times its value. x holds codes 1 and 5 so, and 0 and 4 four bits lower; y likewise 3, 7, 2 and 6.
-_CVT_FP4 = gl.constexpr(
-    "{.reg .b32 a, b, x, y, t;"
-    "shr.u32 a, $8, 6; lop3.b32 y, $8, a, 0x88008800, 0xE4;"
-    "shl.b32 a, $8, 8; shl.b32 b, $8, 2; lop3.b32 x, a, b, 0x88008800, 0xE4;"
-    + "".join(
-        f"shl.b32 t, {source}, {shift}; and.b32 t, t, 0x81C081C0; mul.rn.bf16x2 t, t, $9;"
-        f"mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, t;"
-        for pair, (source, shift) in enumerate((("x", 4), ("x", 0), ("y", 4), ("y", 0)))
-    )
-    + "}"
-)
-# [CONSUMER_N, 16] words of codes, which are 128 of K.
-_REGISTERS, _LANES = [[0, 1], [0, 2], [1, 0], [2, 0]], [[0, 4], [0, 8], [4, 0], [8, 0], [16, 0]]
-WORDS = gl.constexpr(gl.DistributedLinearLayout(_REGISTERS, _LANES, [[32, 0], [64, 0]], [], [128, 16]))
-
-
-class PipelineState(NamedTuple):
-    stage: Any
-    phase: Any
-    scale_slot: Any  # in `smem.w_scale`, which has one for each step
-
-
-@triton.constexpr_function
-def _store_layout(rows):
-    registers = [[0, 1], [0, 2], [1, 0], *([8 << i, 0] for i in range(rows.bit_length() - 4))]
-    lanes = [[2, 0], [4, 0], [0, 4], [0, 8], [0, 16]]
-    return gl.DistributedLinearLayout(registers, lanes, [[0, 32], [0, 64]], [], [rows, 128])
-
-
-@triton.constexpr_function
-def _height_below(heights, i):
-    """Return the greatest height under 8i that has a mainloop, or 0."""
-    return 8 * max(0, (heights % (1 << i)).bit_length() - 1)
+SCALE_STEPS = gl.constexpr(config.SCALE_STEPS)
+ROOMY_HEIGHT = gl.constexpr(96)  # up to here, there are registers for both halves of two k-blocks
 
 
 @jit
-def _load_weights(smem, stage, scale_slot, PART: gl.constexpr, CONSUMER: gl.constexpr):
-    """Return, for a stage's PART-th 128 of K, each thread's four words as [CONSUMER_N, lane] and its bf16x2 factor."""
-    w, scales = smem.w, smem.w_scale
-    CONSUMERS: gl.constexpr = w.shape[1] // CONSUMER_N
-    BYTES: gl.constexpr = w.shape[2]
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(BYTES, 32)
-    all_words = reinterpret(w, gl.int32, [w.shape[0] * CONSUMERS, CONSUMER_N, BYTES // 4], SWIZZLED)
-    all_scales = reinterpret(scales, gl.uint8, [scales.shape[0] * CONSUMERS, CONSUMER_N, BYTES // 16], scales.layout)
-    words = all_words.index(stage * CONSUMERS + CONSUMER).slice(16 * PART, 16, 1).load(WORDS)
-    even, odd = words.reshape(CONSUMER_N, 4, 2, 2).split()
-    first, third = even.split()
-    second, fourth = odd.split()
-    exponents = all_scales.index(scale_slot * CONSUMERS + CONSUMER).slice(4 * PART, 4, 1).load(first.type.layout)
-    factors = gl.minimum((exponents.to(gl.uint32) + (126 - BIAS)) * 0x00800080, 0x7FC07FC0)  # too large is NaN
-    return (first, second, third, fourth), factors
+def _first_row(S: gl.constexpr):
+    """Return the first of a thread's four rows of weights. The m-th is `tile_row(8 m)` further."""
+    thread = ptx.thread_index()
+    return tile_row(thread & ~31 | thread >> 2 & 7, S)
 
 
 @jit
-def _dequantize(words, factors):
-    """Return bf16 [CONSUMER_N, 32], in wgmma's order of columns and of K."""
-    v0, v4, v1, v5, v2, v6, v3, v7 = gl.inline_asm_elementwise(
-        _CVT_FP4, "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, factors], (gl.bfloat16,) * 8, is_pure=True, pack=1
-    )
-    values = gl.join(gl.join(gl.join(v0, v2), gl.join(v1, v3)), gl.join(gl.join(v4, v6), gl.join(v5, v7)))
-    # (warp, lane, upper, lower; lane, pair, element) becomes (upper, warp, lower, lane; pair, lane, element).
-    return values.reshape(4, 8, 2, 2, 4, 4, 2).permute(2, 0, 3, 1, 5, 4, 6).reshape(CONSUMER_N, 32)
+def _load_factors(scales, first_row, S: gl.constexpr):
+    """Return the factors of four k-blocks: two words for each of a thread's rows."""
+    factors = ()
+    for m in gl.static_range(4):
+        address = scales + tile_row(8 * m, S) * S.scale_pitch
+        word = ptx.ld_shared_b32(address)
+        if S.groups % 4:
+            skipped = (first_row * S.groups + (tile_row(8 * m, S) * S.groups & 3)) * 8
+            word = ptx.funnel_shift_right(word, ptx.ld_shared_b32(address + 4), skipped)
+        factors += (fp4.to_factors(ptx.prmt(word, 0, 0x4140)), fp4.to_factors(ptx.prmt(word, 0, 0x4342)))
+    return factors
 
 
 @jit
-def _issue_mma(weights, smem, stage, acc, FIRST_ROW: gl.constexpr, K_BLOCK: gl.constexpr):
-    """Start adding the stage's K_BLOCK-th 32 of K, for the rows of the tile from FIRST_ROW."""
-    ROWS: gl.constexpr = acc.shape[1]
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    tiles = reinterpret(smem.a, gl.bfloat16, [smem.a.shape[0] * BOX_M // ROWS, ROWS, BOX_K], SWIZZLED)
-    index = (box_index(smem, stage, K_BLOCK // 2, FIRST_ROW // BOX_M).to(gl.uint32) * BOX_M // ROWS).to(gl.int32)
-    activations = tiles.index(index).slice(K_BLOCK % 2 * 32, 32, 1).permute((1, 0))
-    weights = gl.convert_layout(weights, gl.DotOperandLayout(0, mma_layout(ROWS), 2), assert_trivial=True)
-    return warpgroup_mma(weights, activations, acc, is_async=True)
+def _mma_k32(acc0, acc1, words, factors, activations, K: gl.constexpr):
+    """Add 32 of K with `mma.sync`. A `wgmma` of under 64 columns takes as long as one of 64, and holds up its warp."""
+    a, sums0, sums1 = (), (), ()
+    for m in gl.static_range(4):
+        a += (fp4.dequantize(words[m], factors[2 * m + K // 2], K % 2),)
+    for j in gl.static_range(0, len(acc0), 4):
+        b = ptx.ldmatrix_x4(activations, 2 * j * ptx.VECTOR, False)
+        c0, c1 = acc0[j : j + 4], acc1[j : j + 4]
+        for i in gl.static_range(0, 4, 2):
+            c0 = ptx.mma_m16n8k16((a[0][i], a[1][i], a[0][i + 1], a[1][i + 1]), (b[i], b[i + 1]), c0)
+            c1 = ptx.mma_m16n8k16((a[2][i], a[3][i], a[2][i + 1], a[3][i + 1]), (b[i], b[i + 1]), c1)
+        sums0, sums1 = sums0 + c0, sums1 + c1
+    return sums0, sums1
 
 
 @jit
-def _epilogue(out, out_stride, acc, rows):
-    ROWS: gl.constexpr = acc.shape[1]
-    LAYOUT: gl.constexpr = _store_layout(ROWS)
-    values = acc.to(gl.bfloat16).reshape(2, 4, 2, 8, ROWS).permute(4, 1, 3, 0, 2).reshape(ROWS, CONSUMER_N)
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-    column = gl.arange(0, CONSUMER_N, gl.SliceLayout(0, LAYOUT))[None, :]
-    # The lane's part of a row, and constants. Otherwise every row's offset stays in a register through the mainloop.
-    own, fixed, stride = row & 6, row & ~6, redux_uniform(out_stride) // 8 * 8
-    targets = out + (own * stride + column) + fixed.to(gl.int64) * stride
-    gl.store(targets, gl.convert_layout(values, LAYOUT, assert_trivial=True), fixed < rows - own)
+def _wgmma_k32(acc0, acc1, words, factors, descriptor, K: gl.constexpr, LAST: gl.constexpr, SKIP: gl.constexpr):
+    a = ()
+    for m in gl.static_range(4):
+        if SKIP & 1:
+            a += ((words[m], words[m], words[m], words[m]),)
+        else:
+            a += (fp4.dequantize(words[m], factors[2 * m + K // 2], K % 2),)
+        if m == 1 and 2 * len(acc0) > ROOMY_HEIGHT:
+            wgmma_fence()
+            acc0 = wgmma_k32(acc0, a[0], a[1], descriptor)
+            wgmma_commit_and_wait(1)
+    wgmma_fence()
+    if 2 * len(acc0) <= ROOMY_HEIGHT:
+        acc0 = wgmma_k32(acc0, a[0], a[1], descriptor)
+    acc1 = wgmma_k32(acc1, a[2], a[3], descriptor)
+    wgmma_commit_and_wait(0 if LAST else 1)
+    return acc0, acc1
 
 
 @jit
-def _mainloop(out, out_stride, smem, state, rows, K, HEIGHT: gl.constexpr, CONSUMER: gl.constexpr):
-    """Compute and store one tile. A k-block of 32 is dequantised while the one before is multiplied; blocks of 64 need
-    more registers than the tallest tile leaves, and so does a block in flight from one step to the next."""
-    STAGES: gl.constexpr = smem.w.shape[0]
-    K_BLOCKS: gl.constexpr = smem.w.shape[2] // 16
-    ROWS: gl.constexpr = floor_power_of_2(HEIGHT)
-    TAIL_ROWS: gl.constexpr = HEIGHT - ROWS
-    stage, phase, scale_slot = state.stage, state.phase, state.scale_slot
-    acc = gl.zeros((CONSUMER_N, ROWS), gl.float32, mma_layout(ROWS))
-    if TAIL_ROWS:
-        tail_acc = gl.zeros((CONSUMER_N, TAIL_ROWS), gl.float32, mma_layout(TAIL_ROWS))
-    for _ in range(K // (32 * K_BLOCKS)):
-        mbarrier.wait(smem.full.index(stage), phase)
-        for k_block in gl.static_range(K_BLOCKS):
-            if k_block % 4 == 0:
-                words, factors = _load_weights(smem, stage, scale_slot, k_block // 4, CONSUMER)
-            weights = _dequantize(words[k_block % 4], factors)
-            acc = _issue_mma(weights, smem, stage, acc, 0, k_block)
-            if TAIL_ROWS:
-                tail_acc = _issue_mma(weights, smem, stage, tail_acc, ROWS, k_block)
-                acc, tail_acc = warpgroup_mma_wait(2 if k_block + 1 < K_BLOCKS else 0, deps=[acc, tail_acc])
+def _step(acc0, acc1, state, scales, own, K_BLOCKS: gl.constexpr, S: gl.constexpr):
+    """Multiply one stage. Weights are dequantised while those before them are multiplied, but ptxas would serialise
+    every wgmma if one were in flight from one turn of a loop to the next."""
+    first_row, own_weights, own_activations = own
+    ptx.mbarrier_wait(full_barrier(state, S), state.phase)
+    if 2 * len(acc0) > S.sync_rows:
+        ptx.fence_proxy_async()
+    stage = ptx.shared_base() + state.stage * S.stage_bytes
+    following = ptx.ldmatrix_x4(stage + own_weights, 0, False)
+    for k in gl.static_range(K_BLOCKS):
+        if k % 4 == 0:
+            factors = _load_factors(scales + k, first_row, S)
+        words = following
+        if k + 1 < K_BLOCKS:
+            following = ptx.ldmatrix_x4(stage + own_weights ^ 16 * (k + 1), 0, False)
+        descriptor = (stage >> 4) + (k // 2 * S.box_bytes + k % 2 * 64) // 16
+        if 2 * len(acc0) <= S.sync_rows:
+            acc0, acc1 = _mma_k32(
+                acc0, acc1, words, factors, (stage + own_activations ^ k % 2 * 64) + k // 2 * S.box_bytes, k % 4
+            )
+        else:
+            acc0, acc1 = _wgmma_k32(acc0, acc1, words, factors, descriptor, k % 4, k + 1 == K_BLOCKS, S.skip)
+    ptx.mbarrier_arrive(empty_barrier(state, S))
+    return acc0, acc1
+
+
+@jit
+def _zeros(COUNT: gl.constexpr):
+    return (gl.to_tensor(0.0),) * COUNT
+
+
+@jit
+def _mainloop(state, slot, HEIGHT: gl.constexpr, S: gl.constexpr):
+    """Return a tile's two accumulators, filled out to the tallest height so that all heights share an epilogue."""
+    first_row = _first_row(S)
+    place = ptx.thread_index()
+    own_activations = ptx.swizzle_128b(place & 7, place >> 3 & 3)
+    if S.tma:
+        m = (place >> 4 & 1) + (place >> 2 & 2) if S.gated else place >> 3 & 3
+        place = (place & ~63) + 16 * m + (place >> 2 & 8) + (place & 7)
+    own = (first_row, weights_offset(place, 0, S), own_activations)
+    own_scales = ptx.shared_base() + S.scales + first_row * S.scale_pitch
+    WHOLE_STEPS: gl.constexpr = S.groups // S.k_blocks
+    SLOT_BYTES: gl.constexpr = S.columns * S.scale_pitch
+    acc0, acc1 = pinned(_zeros(HEIGHT // 2)), pinned(_zeros(HEIGHT // 2))
+    for step in range(ptx.opaque(WHOLE_STEPS) if WHOLE_STEPS > 1 else WHOLE_STEPS):  # not unrolled
+        scales = own_scales + slot * SLOT_BYTES + (step & SCALE_STEPS - 1) * S.k_blocks
+        acc0, acc1 = _step(acc0, acc1, state, scales, own, S.k_blocks, S)
+        state = advance(state, S)
+        slot = gl.where((step + 1 & SCALE_STEPS - 1) == 0, next_slot(slot, S.scale_slots), slot)
+    if S.steps > WHOLE_STEPS:
+        scales = own_scales + slot * SLOT_BYTES + WHOLE_STEPS % SCALE_STEPS * S.k_blocks
+        acc0, acc1 = _step(acc0, acc1, state, scales, own, S.groups % S.k_blocks, S)
+        state = advance(state, S)
+    rest = _zeros((S.rows - HEIGHT) // 2)
+    return pinned(acc0) + rest, pinned(acc1) + rest, state
+
+
+@jit
+def _pass_over(state, S: gl.constexpr):
+    """Release a tile's stages unread."""
+    for _ in range(ptx.opaque(S.steps)):  # not unrolled
+        ptx.mbarrier_wait(full_barrier(state, S), state.phase)
+        ptx.mbarrier_arrive(empty_barrier(state, S))
+        state = advance(state, S)
+    return state
+
+
+@constexpr_function
+def _lower_half(heights: int) -> int:
+    """Keep the lower half of the bits that are set."""
+    bits = [1 << i for i in range(heights.bit_length()) if heights >> i & 1]
+    return sum(bits[: len(bits) // 2])
+
+
+@constexpr_function
+def _tallest(heights: int) -> int:
+    return 8 * (heights.bit_length() - 1)
+
+
+@jit
+def _fitting_mainloop(state, slot, rows, HEIGHTS: gl.constexpr, S: gl.constexpr):
+    """Run the lowest mainloop that holds the rows."""
+    LOWER: gl.constexpr = _lower_half(HEIGHTS)
+    if LOWER == 0:
+        acc0, acc1, state = _mainloop(state, slot, _tallest(HEIGHTS), S)
+    elif rows <= _tallest(LOWER):
+        acc0, acc1, state = _fitting_mainloop(state, slot, rows, LOWER, S)
+    else:
+        acc0, acc1, state = _fitting_mainloop(state, slot, rows, HEIGHTS - LOWER, S)
+    return acc0, acc1, state
+
+
+@jit
+def _load_biases(params, expert, tile, S: gl.constexpr):
+    biases, first_row = (), _first_row(S)
+    for m in gl.static_range(4 * (params.bias is not None)):
+        row = first_row + tile_row(8 * m, S)
+        within = tile * S.segment_rows + row % S.segment_rows
+        address = params.bias + expert.to(gl.int64) * params.bias_stride + (row // S.segment_rows * params.n + within)
+        biases += (gl.load(address, within < params.n, 0.0),)
+    return biases
+
+
+@jit
+def _store_row(target, values, biases, limit, alpha, up_offset, pred):
+    """Finish and store a thread's four sums for one row."""
+    if len(biases):
+        values = [values[m] + biases[m].to(gl.float32) for m in (0, 1, 2, 3)]
+    if alpha is not None:
+        low = fp4.swiglu(values[0], values[1], limit, alpha, up_offset, fp4.GAIN)
+        high = fp4.swiglu(values[2], values[3], limit, alpha, up_offset, fp4.GAIN)
+        ptx.st_global(target, (ptx.cvt_bf16x2(low, high),), pred)
+    else:
+        ptx.st_global(target, (ptx.cvt_bf16x2(values[0], values[1]), ptx.cvt_bf16x2(values[2], values[3])), pred)
+
+
+@jit
+def _store_16_rows(corner, stride, first, rows, own_rows, acc0, acc1, biases, limit, alpha, up_offset):
+    if first < rows:
+        for i in gl.static_range(4):
+            row = first + i // 2 * 8 + i % 2
+            values = (acc0[i + (i & 2)], acc0[i + (i & 2) + 2], acc1[i + (i & 2)], acc1[i + (i & 2) + 2])
+            _store_row(ptx.mad_wide(corner, 2 * row, stride), values, biases, limit, alpha, up_offset, row < own_rows)
+
+
+@jit
+def _epilogue(params, acc0, acc1, biases, work, tile, S: gl.constexpr):
+    thread = ptx.thread_index()
+    OUTPUTS: gl.constexpr = 2 if S.gated else 4  # of a thread in a row
+    column, own_row = (tile * (S.columns // 4) + (thread >> 2)) * OUTPUTS, 2 * (thread & 3)
+    width = params.n * S.segments // 2 if S.gated else params.n
+    corner = (params.out + ((work.first_row + own_row).to(gl.int64) * params.out_stride + column)).to(gl.int64)
+    own_rows = gl.where(column < width, work.rows - own_row, 0)
+    for i in gl.static_range(0, S.rows // 2, 8):
+        sums = (acc0[i : i + 8], acc1[i : i + 8])
+        _store_16_rows(
+            corner,
+            params.out_stride,
+            gl.to_tensor(2 * i),
+            work.rows,
+            own_rows,
+            sums[0],
+            sums[1],
+            biases,
+            params.limit,
+            params.alpha,
+            params.up_offset,
+        )
+
+
+@jit
+def consume(params, S: gl.constexpr):
+    state, slot, count = first_state(0), 0, 0
+    work = read_work(count, S)
+    while work.rows > 0:
+        release_work(S)
+        for tile in range(work.first_tile, work.end_tile):
+            # In a ragged tile a warpgroup may have no columns, and leave the tensor cores to the other.
+            first_row = tile * S.segment_rows + (ptx.warp_index() >> 2) * (128 // S.segments)
+            if S.consumer_warps == 4 or first_row < params.n:
+                biases = _load_biases(params, work.expert, tile, S)
+                acc0, acc1, state = _fitting_mainloop(state, slot, work.rows, S.heights, S)
+                _epilogue(params, acc0, acc1, biases, work, tile, S)
             else:
-                acc = warpgroup_mma_wait(1 if k_block + 1 < K_BLOCKS else 0, deps=[acc])
-        consumer_release(smem, stage)
-        stage, scale_slot = next_stage(stage, STAGES), next_stage(scale_slot, SCALE_STEPS * STAGES)
-        phase ^= (stage == 0).to(gl.int32)
-    _epilogue(out, out_stride, acc, rows)
-    if TAIL_ROWS:
-        _epilogue(out + ROWS * out_stride.to(gl.int64), out_stride, tail_acc, rows - ROWS)
-    return PipelineState(stage, phase, gl.cdiv(scale_slot, SCALE_STEPS) % STAGES * SCALE_STEPS)
-
-
-@jit
-def _read_work(smem, state):
-    """Wait for the next tile, and return its rows, first row and first column."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
-    mbarrier.wait(smem.full.index(state.stage), state.phase)
-    info, field = smem.work_info.index(state.stage).load(LAYOUT), gl.arange(0, 4, LAYOUT)
-    rows = redux_uniform(gl.sum(gl.where(field == 0, info, 0), 0))
-    row = redux_uniform(gl.sum(gl.where(field == 1, info, 0), 0))
-    return rows, row, redux_uniform(gl.sum(gl.where(field == 2, info, 0), 0))
-
-
-@jit
-def consume(out, out_stride, smem, K, HEIGHTS: gl.constexpr, CONSUMER: gl.constexpr):
-    for stage in range(smem.w.shape[0]):
-        consumer_release(smem, stage)
-    state = PipelineState(gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0))
-    rows, row, column = _read_work(smem, state)
-    while rows > 0:
-        corner = gl.multiple_of(out + (row.to(gl.int64) * out_stride + column + CONSUMER * CONSUMER_N), 16)
-        for i in gl.static_range(1, 32):
-            if HEIGHTS >> i & 1:  # noqa: SIM102 (this one is decided when compiling)
-                if rows > _height_below(HEIGHTS, i) and rows <= 8 * i:
-                    state = _mainloop(corner, out_stride, smem, state, rows, K, 8 * i, CONSUMER)
-        rows, row, column = _read_work(smem, state)
+                state = _pass_over(state, S)
+            slot = (slot + (S.steps + SCALE_STEPS - 1) // SCALE_STEPS) % S.scale_slots
+        count += 1
+        work = read_work(count, S)

@@ -1,0 +1,137 @@
+# mypy: allow-untyped-defs
+"""The persistent, warp-specialised GEMM of bf16 activations and FP4 weights, which `moe` launches too.
+
+Hopper has no FP4 or block-scaled MMA, and the weights are exact in bf16. Memory binds a tile of up to 32 rows, and the
+tensor cores a taller one. One or two warpgroups multiply, and a last one has three loaders and the scheduler.
+
+    barrier       arrives                                                           waits
+    work_full     the scheduler                                                     every other warp
+    work_empty    every other warp, having read the work; the weights' loader late  the scheduler
+    full[stage]   each lane of the loaders, when its copies have landed             consumers
+    empty[stage]  each consumer warp, when its wgmmas on the stage have retired     loaders
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.config import Config, configure
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.consumer import consume
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.producer import produce
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.scheduler import schedule
+from floorline.kernels.grouped_gemm_fp8_fp4.plan import CONSUMER_COLUMNS, LINE, Plan, Problem, span
+from floorline.kernels.parts import ptx
+from floorline.kernels.runtime.gluon import gl, jit, tma_descriptor
+from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.tensor_meta import TensorMeta
+
+LOADERS, LINE_BYTES = gl.constexpr(3), gl.constexpr(LINE)
+
+
+class Params(NamedTuple):
+    a: Any
+    w: Any
+    w_scale: Any
+    bias: Any
+    offsets: Any
+    row_tokens: Any
+    counter: Any
+    out: Any
+    m: Any
+    experts: Any
+    n: Any  # rows of weights in one segment of an expert
+    span: Any
+    bias_stride: Any
+    out_stride: Any
+    limit: Any
+    alpha: Any
+    up_offset: Any
+
+
+class Lines(NamedTuple):
+    """The lines of the workspace on which the operands start, or 0 for one that is a tensor of its own."""
+
+    a: int
+    counter: int
+    offsets: int = 0
+    row_tokens: int = 0
+    out: int = 0
+
+
+@jit
+def _at(base, line, DTYPE: gl.constexpr):
+    return (base.to(gl.int64) + line.to(gl.int64) * LINE_BYTES).to(gl.pointer_type(DTYPE))
+
+
+@jit
+def _supply(params, S: gl.constexpr):
+    role = ptx.warp_index() - S.consumer_warps
+    for operand in gl.static_range(LOADERS):
+        if role == operand:
+            produce(params, operand, S)
+    if role == LOADERS:
+        schedule(params, S)
+
+
+@jit(do_not_specialize=[*(f"{name}_line" for name in Lines._fields), *Params._fields[8:14], "offsets"])
+def grouped_stream_kernel(
+    A, W, w, w_scale, bias, offsets, out, workspace, a_line, counter_line, offsets_line, row_tokens_line, out_line,
+    m, experts, n, span, bias_stride, out_stride, limit, alpha, up_offset, S: gl.constexpr,
+):  # fmt: skip
+    smem = gl.allocate_shared_memory(
+        gl.int32, [S.smem_bytes // 128 + 1, 1, 32], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    )
+    params = Params(
+        _at(workspace, a_line, gl.bfloat16), w, w_scale, bias, _at(offsets, offsets_line, gl.int32),
+        _at(workspace, row_tokens_line, gl.int32), _at(workspace, counter_line, gl.int32),
+        _at(out, out_line, gl.bfloat16), m, experts, n, span, bias_stride, out_stride, limit, alpha, up_offset,
+    )  # fmt: skip
+    if ptx.thread_index() == 0:
+        for stage in gl.static_range(S.stages):
+            ptx.mbarrier_init(ptx.shared_base() + S.full + 8 * stage, 32 * LOADERS)
+            ptx.mbarrier_init(ptx.shared_base() + S.empty + 8 * stage, S.consumer_warps)
+        ptx.mbarrier_init(ptx.shared_base() + S.work_full, 1)
+        ptx.mbarrier_init(ptx.shared_base() + S.work_empty, S.consumer_warps + LOADERS)
+    gl.warp_specialize([(consume, (params, S)), (_supply, (params, S))], [4], [S.producer_registers])
+    smem._keep_alive()
+
+
+def _weights_map(w: TensorMeta, plan: Plan, gated: bool, segments: int) -> Any:
+    experts, n, row = w.shape
+    if gated:
+        unit, half = (2, 1) if segments == 1 else (1, n // 2)
+        blocks = (experts * n - (segments - 1) * half) // (32 * unit)
+        sizes, strides, box = (blocks, 2, 8, 4), (32 * unit, half, unit, 8 * unit), (1, 2, 8, 4)
+    else:
+        sizes, strides, box = (4, experts * n // 4), (1, 4), (4, 16)
+    view = replace(w, shape=(*sizes, row), strides=(*(each * row for each in strides), 1))
+    return tma_descriptor(view, *box, plan.depth // 2)
+
+
+def gemm_launch(
+    problem: Problem,
+    plan: Plan,
+    tensors: tuple[TensorMeta | None, ...],
+    lines: Lines,
+    out_stride: int,
+    activation: tuple[float | None, float, float] | None = None,
+    interleaved: bool = True,
+) -> Launch:
+    """`tensors` are the kernel's first six arguments. An `activation` makes it the first GEMM of `moe`."""
+    segments, bias = 1 if interleaved else 2, tensors[2]
+    config = Config(*map(gl.constexpr, configure(problem, plan, activation is not None, segments)))
+    sizes = (problem.length, problem.experts, problem.n // segments, span(problem, plan))
+    rows = replace(tensors[5], shape=(problem.length, 2 * problem.k), strides=(2 * problem.k, 1))
+    arguments = (
+        tma_descriptor(rows, 32, 128),
+        _weights_map(tensors[0], plan, activation is not None, segments),
+        *tensors,
+        *lines,
+        *sizes,
+        bias.strides[0] if bias else 0,
+        out_stride,
+        *(activation or (None,) * 3),
+        config,
+    )
+    options = {"num_warps": 4 * plan.columns // CONSUMER_COLUMNS, "launch_pdl": True}
+    options["maxnreg"] = 168 if plan.columns > CONSUMER_COLUMNS else 128 if plan.programs < 300 else 80
+    return Launch(grouped_stream_kernel, (plan.programs, 1, 1), arguments, options)
