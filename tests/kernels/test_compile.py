@@ -28,7 +28,7 @@ def test_every_kernel_compiles_for_sm_90():
     assert [(each["name"], each["fault"]) for each in report if each["fault"]] == known  # as docs/limits.md says
     assert {each["name"] for each in report} == kernels(gluon=True)
     for each in report:
-        if each["name"] in ("gemm_tma_kernel", "gemm_persistent_kernel", "attention_streaming_kernel"):
+        if each["name"] in ("gemm_tma_kernel", "gemm_cluster_kernel", "attention_streaming_kernel"):
             assert {"wgmma", "cp.async.bulk.tensor"} <= set(each["instructions"])
         if each["name"] == "gdn_decode_kernel":
             assert ".v4" in each["instructions"]

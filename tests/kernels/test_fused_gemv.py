@@ -205,3 +205,24 @@ def test_swiglu_of_normalised_tokens(running, tokens):
 def test_bad_options_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(*(torch.ones(rows, 8, dtype=torch.float16, device=DEVICE) for rows in (1, 4)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_a_layer_with_constant_weights_gives_the_bits_of_one_kernel_at_a_time(tokens):
+    x, gate, up = (tensor.bfloat16() for tensor in inputs_of(GATED, M=tokens, N=4096).values())
+    g, graph = x[0].abs(), torch.cuda.CUDAGraph()
+
+    def layer(after_each):
+        hidden = x.clone()
+        for _ in range(3):
+            inner = after_each(ops.swiglu_gemv(hidden, gate, up, g=g, constant_weights=True))
+            inner = after_each(ops.rmsnorm_gemv(inner, g, gate.chunk(2), constant_weights=True))
+            after_each(ops.gemm(ops.rmsnorm(inner, g), up, residual=hidden, out=hidden, constant_weights=True))
+        return hidden
+
+    wanted = layer(lambda result: torch.cuda.synchronize() or result)
+    with torch.cuda.graph(graph):
+        got = layer(lambda result: result)
+    graph.replay()
+    assert torch.equal(got, wanted)

@@ -1,23 +1,29 @@
 import dataclasses
+import itertools
+import math
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from support.examples.gemm import GEMM
 from support.kernels import DEVICE, faults, fenced, generator, inputs_of, kernel
 
 from floorline import ops
 from floorline.hardware.device import A100, H100
-from floorline.kernels.gemm import plan, reference
+from floorline.kernels.gemm import plan, reference, tiling
+from floorline.kernels.gemm.cost import Tile
+from floorline.kernels.gemm.hopper.schedule import Schedule, schedule, work_at
+from floorline.kernels.runtime import interpreter
 from floorline.kernels.runtime.plan_choice import device_info
 from floorline.kernels.runtime.planned_call import record_calls
 from floorline.measure.compare import same_bits
 
 ON_HOPPER = device_info(DEVICE).sm == (9, 0)
-TMA_TILES = plan._tiles("tma", H100)
-POINTER_TILES = plan._tiles("pointers", A100)
-PERSISTENT = dataclasses.replace(plan.PERSISTENT, programs=5)  # few programs, so that each takes several tiles
+TMA_TILES = [plan.plan_of(tile, H100) for tile in plan.triton_tiles("tma")]
+POINTER_TILES = [plan.plan_of(tile, A100) for tile in plan.triton_tiles("pointers")]
 needs_tma = pytest.mark.skipif(DEVICE.type == "cuda" and not ON_HOPPER, reason="needs SM90 or the interpreter")
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an SM90 GPU")
 
@@ -27,13 +33,21 @@ def integers(rows, columns, dtype, seed):
     return torch.randint(-3, 4, (rows, columns), generator=generator(seed), device=DEVICE).to(dtype)
 
 
-def check_exactly(chosen, m, n, k, dtype=torch.bfloat16):
+def check_exactly(chosen, m, n, k, dtype=torch.bfloat16, addends=False):
     (a, _), (b, _) = fenced(integers(m, k, dtype, 1)), fenced(integers(n, k, dtype, 2))
-    out, intact = fenced(torch.full((m, n), float("nan"), dtype=dtype, device=DEVICE))
+    out, intact = fenced(integers(m, n, dtype, 3) if addends else a.new_full((m, n), float("nan")))
+    options = {"bias": fenced(integers(1, n, dtype, 4)[0])[0], "residual": out} if addends else {}
+    wanted = a.double() @ b.double().T + sum(options.values())
     with kernel(chosen):
-        ops.gemm(a, b, out=out)
-    assert torch.equal(out, (a.double() @ b.double().T).to(dtype)), (m, n, k)
+        ops.gemm(a, b, out=out, **options)
+    assert torch.equal(out, wanted.to(dtype)), (chosen, m, n, k)
     assert intact()
+
+
+def cluster(rows, columns, swapped=False, splits=1, pair=1):
+    """A plan with few programs, so that each takes several tiles and a last wave is cut."""
+    chosen = plan.plan_of(Tile("cluster", rows, columns, swapped, splits), H100)
+    return dataclasses.replace(chosen, programs=10, pair=pair)
 
 
 def tile_id(tile):
@@ -56,35 +70,83 @@ def test_pointer_tiles_on_sizes_that_they_do_not_divide(tile, splits):
 
 @pytest.mark.gpu
 @needs_hopper
-@pytest.mark.parametrize("k", [8, 64, 328, 1024])
-def test_the_gluon_kernel_on_sizes_that_it_does_not_divide(k):
-    for m in (1, 64, 65, 128, 129, 193, 3000):
-        check_exactly(PERSISTENT, m, 840, k)
+@pytest.mark.parametrize(
+    ("rows", "pair", "dtype", "addends"),
+    [
+        (128, 1, torch.bfloat16, False),
+        (64, 1, torch.float16, True),
+        (128, 2, torch.bfloat16, False),
+        (256, 1, torch.bfloat16, False),
+        (256, 1, torch.float16, True),
+    ],
+    ids=str,
+)
+def test_the_cluster_kernel_at_every_width(rows, pair, dtype, addends):
+    pick = random.Random(rows + pair).choice
+    for columns in range(8, tiling.MAX_COLUMNS[rows] + 1, 8):
+        for swapped in (False, True):
+            sizes = pick([1, 65, 129, 700, 4200]), pick([8, 72, 840]), pick([8, 77, 328, 712])
+            check_exactly(cluster(rows, columns, swapped, pair=pair), *sizes, dtype, addends)
 
 
 @pytest.mark.gpu
 @needs_hopper
-@pytest.mark.parametrize("tile", TMA_TILES[::3], ids=tile_id)
-def test_the_rows_after_the_last_whole_wave(tile):
-    mixed = dataclasses.replace(tile, kernel="persistent+tma", programs=5)
-    for m in (3, 129, 256, 261, 700):
-        check_exactly(mixed, m, 840, 328)
+@pytest.mark.parametrize(("splits", "addends"), [(2, False), (4, True), (8, False)])
+def test_the_cluster_kernel_s_splits(splits, addends):
+    for rows, columns, m, n in itertools.product((64, 128), (32, 96, 128), (1, 130), (8, 200)):
+        check_exactly(cluster(rows, columns, splits=splits), m, n, 64 * splits + 200, addends=addends)
 
 
 @pytest.mark.gpu
 @needs_hopper
-def test_what_follows_waits_for_both_overlapped_kernels():
-    """One program takes every whole tile, so the second kernel finishes long before the first."""
-    a, b = integers(3 * 128 + 5, 8192, torch.bfloat16, 1), integers(256, 8192, torch.bfloat16, 2)
-    mixed = dataclasses.replace(TMA_TILES[0], kernel="persistent+tma", programs=3)
-    assert plan.persistent_rows(plan.Problem(len(a), 256, 8192, True), mixed) == 384
-    graph, out = torch.cuda.CUDAGraph(), torch.empty(len(a), 256, dtype=a.dtype, device=DEVICE)
-    with kernel(mixed):
-        ops.gemm(a, b)
-        with torch.cuda.graph(graph):
-            seen = ops.gemm(a, b, out=out.zero_()).clone()
+@pytest.mark.parametrize(("tokens", "warps"), [(8, 4), (16, 8), (16, 16)])
+def test_the_streaming_kernel_on_sizes_that_it_does_not_divide(tokens, warps):
+    for m, k in itertools.product((2, tokens + 3), (8, 2888)):
+        check_exactly(plan.Plan("gemv", tokens, 16, 128 * warps, 1, warps), m, 37, k, addends=warps > 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "constant"), [(16, False), (16, True), (600, False)])
+def test_overlapping_kernels_see_what_the_one_before_wrote(m, constant):
+    """Each product lets the next start early. That reads its result, as tokens or, if it may, as weights."""
+    x, w = integers(4096, 4096, torch.bfloat16, 1), torch.eye(4096, dtype=torch.bfloat16, device=DEVICE).roll(1, 0)
+    tokens, weights, graph = torch.zeros_like(x[:m]), torch.zeros_like(x), torch.cuda.CUDAGraph()
+
+    def chain():
+        tokens.zero_(), weights.zero_()
+        ops.gemm(ops.gemm(x[:m], w, constant_weights=constant), w, out=tokens, constant_weights=constant)
+        return ops.gemm(tokens, w, constant_weights=constant), ops.gemm(w[:m], ops.gemm(x, w, out=weights))
+
+    chain()
+    with torch.cuda.graph(graph):
+        rolled, transposed = chain()
     graph.replay()
-    assert torch.equal(seen, (a.double() @ b.double().T).to(a.dtype))
+    assert torch.equal(rolled, x[:m].roll(3, 1))
+    assert torch.equal(transposed, x.roll(2, 1).T[:m])
+
+
+@triton.jit
+def _list_work(out, s, PAIR: tl.constexpr):
+    index, rank = tl.arange(0, 1024) // PAIR, tl.arange(0, 1024) % PAIR
+    s = Schedule(*[tl.load(s + i) for i in range(len(Schedule._fields))])
+    for i, values in enumerate(work_at(index, rank, s, PAIR)):
+        tl.store(out + 1024 * i + tl.arange(0, 1024), values)
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="needs the interpreter")
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cluster_kernel_s_tiles_cover_each_output_once(seed):
+    rng = random.Random(seed)
+    rows, swapped = rng.choice([128, 256]), rng.random() < 0.5
+    chosen = cluster(rows, rng.randrange(64, tiling.MAX_COLUMNS[rows] + 1, 8), swapped, pair=rng.choice([1, 2]))
+    s = schedule(plan.Problem(rng.randint(1, 7000), 8 * rng.randint(1, 100), 64, True), chosen)
+    work, covered = torch.empty(4, 1024, dtype=torch.int32), torch.zeros(s.rows, s.columns, dtype=torch.int8)
+    with interpreter.mended():
+        _list_work[(1,)](work, torch.tensor(s, dtype=torch.int32), chosen.pair)
+    for row, first_new_row, column, width in work.T[: s.count * chosen.pair].tolist():
+        assert 0 <= row <= first_new_row and width % 8 == 0 and width <= chosen.columns
+        covered[first_new_row : row + rows, column : column + width] += 1
+    assert (covered == 1).all()
 
 
 @pytest.mark.gpu
@@ -124,34 +186,48 @@ def test_the_output_may_not_overwrite_an_input():
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k", "kind", "rows"),
+    ("m", "n", "k", "wanted"),
     [
-        (1, 4096, 4096, "gemv", 8),
-        (256, 4096, 4096, "tma", 128),
-        (2053, 4096, 4096, "persistent+tma", 16),
-        (4096, 12288, 4096, "persistent", 128),
-        (24, 256, 16384, "pointers", 16),
-        (4096, 4096, 4095, "pointers", 128),
+        (1, 4096, 4096, {"kernel": "gemv", "rows": 8}),
+        (16, 50257, 768, {"kernel": "gemv", "rows": 16}),
+        (64, 4096, 4096, {"kernel": "tma", "rows": 32}),
+        (512, 6144, 4096, {"kernel": "cluster", "rows": 128, "columns": 192}),
+        (972, 4096, 4096, {"kernel": "cluster", "columns": 248, "swapped": True}),
+        (4, 256, 16384, {"kernel": "cluster", "splits": 8}),
+        (4096, 50257, 768, {"kernel": "tma"}),
+        (4096, 4096, 4095, {"kernel": "pointers", "rows": 128}),
     ],
 )
-def test_each_regime_gets_its_kernel(m, n, k, kind, rows):
+def test_each_regime_gets_its_kernel(m, n, k, wanted):
     a, b = (torch.empty(size, k, dtype=torch.float16, device="meta") for size in (m, n))
     chosen = plan.default(record_calls(lambda: ops.gemm(a, b))[0].problem, H100)
-    assert (chosen.kernel, chosen.rows) == (kind, rows)
+    assert {name: getattr(chosen, name) for name in wanted} == wanted
 
 
-def test_plans_suit_their_device_and_cover_every_row():
+def test_plans_suit_their_device():
     rng = random.Random(0)
     for _ in range(500):
-        problem = plan.Problem(*(int(2 ** rng.uniform(0, 16)) for _ in range(3)), aligned=rng.random() < 0.7)
-        device = rng.choice([H100, A100])
+        m, n, k = (int(2 ** rng.uniform(-1, 16)) * rng.choice([1, 8, 8]) for _ in range(3))
+        problem, device = plan.Problem(m, n, k, aligned=k > 0 and rng.random() < 0.7), rng.choice([H100, A100])
         assert plan.portable(problem, device).implementation == "triton"
+        assert plan.candidates(problem, device)[0] == plan.default(problem, device)
         for each in plan.candidates(problem, device):
             assert each.kernel == "pointers" or (problem.aligned and device is H100)
-            assert 0 <= plan.persistent_rows(problem, each) <= problem.length
-            assert not plan.workspace_bytes(problem, each) or problem.length <= plan.longest_with_workspace(
-                problem, device
-            )
+            assert not plan.workspace_bytes(problem, each) or m <= plan.longest_with_workspace(problem, device)
+            if each.kernel == "cluster":
+                most = tiling.MAX_COLUMNS[each.rows] if each.splits == 1 else tiling.MAX_SPLIT_COLUMNS
+                assert n % 8 == each.columns % 8 == 0 < each.columns <= most
+                assert each.stages >= 4 and math.ceil(k / each.depth) >= each.splits
+
+
+def test_large_products_keep_most_of_the_gpu_busy():
+    """No cliffs: the tiles' waves, the last one's parts included, hold little more than the product."""
+    rng = random.Random(0)
+    for _ in range(300):
+        problem = plan.Problem(rng.randint(512, 9000), 8 * rng.randint(384, 4000), 4096, True)
+        s = schedule(problem, chosen := plan.default(problem, H100))
+        columns = math.ceil(s.whole / 132) * chosen.columns + (s.part_columns if s.count > s.whole else 0)
+        assert problem.length * problem.n > 0.8 * 132 * chosen.rows * columns, (problem, chosen)
 
 
 def test_the_check_rejects_plausible_wrong_kernels():

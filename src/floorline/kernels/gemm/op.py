@@ -9,7 +9,7 @@ from torch import Tensor
 from floorline.kernels.gemm import plan, reference
 from floorline.kernels.gemm.matrices import matrices
 from floorline.kernels.runtime.op import Op
-from floorline.kernels.runtime.tensor_meta import HALF_DTYPES
+from floorline.kernels.runtime.tensor_meta import HALF_DTYPES, TensorMeta
 
 MAX_SIZE = 2**31 - 2**10  # of M, N and K; tile coordinates are 32-bit
 
@@ -32,12 +32,12 @@ def gemm(
         bias: [N], of A's dtype.
         residual: of the result's shape and dtype.
         constant_weights: a promise that no earlier kernel that may still be running writes `B`, as holds for a model's
-            parameters in a decode step. On SM90 the first weights are then loaded while the kernel before is ending.
+            parameters in a decode step. For up to 16 rows on SM90, its first loads then overlap the kernel before.
         out: where to write the result. It may be `residual` itself, and must not overlap another input.
-        workspace: uint8 scratch memory, in place of allocating it. Only products with few outputs and a long K use any.
+        workspace: uint8 scratch memory, in place of allocating it. The portable kernel may split a long K through it.
 
-    Rows must be contiguous, and evenly spaced by any stride. The fastest kernels need every row to start at an address
-    divisible by 16.
+    Rows must be contiguous, and evenly spaced by any stride. The fastest kernels need N divisible by 8, and every row
+    to start at an address divisible by 16.
     """
     return _OP([A, B, bias, residual, out, workspace], (bool(constant_weights),))[-2]
 
@@ -58,13 +58,15 @@ def _check(args: plan.Args) -> None:
             raise ValueError(f"{meta.name}: neither rows nor columns may exceed {MAX_SIZE}, got {list(meta.shape)}")
 
 
+def _is_aligned(meta: TensorMeta) -> bool:
+    return not meta.misalignment and (len(meta.shape) == 1 or meta.strides[0] % 8 == 0)
+
+
 def _problem(args: plan.Args) -> plan.Problem:
-    A, B, _, _, C = matrices(args)
-    aligned = all(
-        not meta.misalignment and meta.strides[0] % 8 == 0 and meta.strides[0] >= meta.shape[1] > 0
-        for meta in (A, B, C)
-    )
-    return plan.Problem(A.shape[0], B.shape[0], B.shape[1], aligned)
+    A, B, *others = matrices(args)
+    (m, k), n = A.shape, B.shape[0]
+    aligned = _is_aligned(A) and _is_aligned(B) and min(A.strides[0], B.strides[0]) >= k > 0
+    return plan.Problem(m, n, k, aligned and (n % 8 > 0 or all(map(_is_aligned, filter(None, others)))))
 
 
 def _reference(args: plan.Args[Tensor]) -> None:
@@ -76,7 +78,7 @@ def _reference(args: plan.Args[Tensor]) -> None:
 def _selftest(device: torch.device) -> Callable[[], Tensor]:
     """Build a call that is ragged in every dimension, with more tiles than SMs and more steps than stages."""
     generator = torch.Generator(device).manual_seed(0)
-    A, B = (torch.randn(rows, 520, generator=generator, device=device, dtype=torch.bfloat16) for rows in (2100, 2120))
+    A, B = (torch.randn(rows, 648, generator=generator, device=device, dtype=torch.bfloat16) for rows in (2100, 2120))
     return lambda: gemm(A, B)
 
 

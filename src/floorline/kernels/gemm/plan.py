@@ -1,24 +1,15 @@
-"""Choosing a GEMM kernel and its tile.
-
-A product with few rows is bound by streaming the weights, and one with thousands by the tensor cores. In between, the
-limit is how fast an SM takes in its operands. One estimate covers all three: waves of tiles, each taking as long as the
-slower of its wgmmas and its loads.
-"""
+"""Choosing a GEMM kernel and its tile: list the tilings that fill the SMs, and take the one that `cost.py` favours."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from floorline.hardware.device import Device
+from floorline.kernels.gemm.cost import Tile, estimate_us
+from floorline.kernels.gemm.tiling import DEPTH, MAX_COLUMNS, MAX_SPLIT_COLUMNS, stage_count
 from floorline.kernels.parts.gemv_warps import gemv_warps
 from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.arguments import Arguments, T
-
-FLOPS_PER_CYCLE = 4096  # of one H100 SM
-LOAD_BYTES_PER_CYCLE = 56
-START_CYCLES = 4000  # to fill a pipeline and store a tile
-EPILOGUE_CYCLES = 1500  # the part of that which the persistent kernel pays for each tile
-MISSING_ROW_COST = 5  # TMA fills a row outside the tensor this many times more slowly than it loads one
-WGMMA_ROWS = 64  # a wgmma with fewer rows of A takes as long
 
 
 class Args(Arguments[T]):
@@ -35,39 +26,37 @@ class Problem:
     length: int  # M
     n: int
     k: int
-    aligned: bool  # every row starts at an address divisible by 16, as TMA needs
+    aligned: bool  # rows of A and B start at addresses divisible by 16. If 8 divides N, so do the other tensors'
 
 
 @dataclass(frozen=True)
 class Plan:
-    # "pointers" (any layout, SM80), "tma", "persistent" (Gluon), or "persistent+tma": whole waves in the Gluon kernel
-    # and the remaining rows in the tile given here.
-    kernel: str
-    rows: int  # for the TMA kernel, the sum of one or two powers of two
+    kernel: str  # in Triton, "pointers" (any layout, SM80) or "tma"; in Gluon, "gemv" or "cluster"
+    rows: int  # tokens of a tile, unless it is swapped. For the TMA kernel, the sum of one or two powers of two
     columns: int
-    depth: int  # of K in a pipeline stage
+    depth: int  # of K in a step
     stages: int
     warps: int = 4
-    splits: int = 1  # of K; "pointers" only
-    programs: int = 0  # of the persistent kernel
+    splits: int = 1  # of K; "pointers" and "cluster" only
+    programs: int = 0  # the most that the cluster kernel starts, unless it splits K
+    swapped: bool = False  # the cluster kernel's rows are features, and its columns tokens
+    pair: int = 1  # 2 if two CTAs share their weights by multicast
 
     @property
     def implementation(self) -> str:
-        return "hopper" if self.programs or self.kernel == "gemv" else "triton"
+        return "hopper" if self.kernel in ("gemv", "cluster") else "triton"
 
 
-PERSISTENT = Plan("persistent", rows=128, columns=256, depth=64, stages=4, warps=8)
-
-# (rows, columns, depth, warps). A step of the TMA kernel takes 0.2 us or more, so small tiles take deep steps.
-_POINTER_TILES = ((16, 32, 256, 4), (32, 64, 128, 4), (64, 64, 64, 4), (128, 128, 32, 8))
-_TMA_TILES = (
-    *((rows, 64, 256, 4) for rows in (16, 32)),
-    *((rows, 64, 128, 4) for rows in (64, 80, 96, 160)),
-    *((rows, 64, 64, 4) for rows in (128, 192)),
-    (64, 128, 128, 4),
-    *((rows, 128, 64, 4) for rows in (128, 192)),
-    (256, 128, 64, 8),
-)
+# Depth and warps, by tokens and features. A step of the TMA kernel takes 0.2 us or more, so small tiles go deep.
+_TRITON_TILES = {
+    "pointers": {(16, 32): (256, 4), (32, 64): (128, 4), (64, 64): (64, 4), (128, 128): (32, 8)},
+    "tma": {
+        **{(tokens, 64): (256, 4) for tokens in (16, 32)},
+        **{(tokens, 64): (128, 4) for tokens in (64, 80, 96)},
+        **{(128, features): (64, 4) for features in (64, 128)},
+        (256, 128): (64, 8),
+    },
+}
 
 
 def row_blocks(plan: Plan) -> tuple[int, int]:
@@ -76,93 +65,116 @@ def row_blocks(plan: Plan) -> tuple[int, int]:
     return first, plan.rows - first
 
 
-def tile_count(rows: int, problem: Problem, plan: Plan) -> int:
-    return ceil_div(rows, plan.rows) * ceil_div(problem.n, plan.columns)
-
-
-def persistent_rows(problem: Problem, plan: Plan) -> int:
-    """Return how many leading rows go to the Gluon kernel."""
-    if plan.kernel != "persistent+tma":
-        return problem.length if plan.kernel == "persistent" else 0
-    whole_waves = tile_count(problem.length, problem, PERSISTENT) // plan.programs
-    row_tiles = whole_waves * plan.programs // max(1, ceil_div(problem.n, PERSISTENT.columns))
-    return min(problem.length, row_tiles * PERSISTENT.rows)
+def tile_count(problem: Problem, plan: Plan) -> int:
+    return ceil_div(problem.length, plan.rows) * ceil_div(problem.n, plan.columns)
 
 
 @functools.cache
-def _tiles(kernel: str, device: Device) -> tuple[Plan, ...]:
-    """Return a plan for each tile, with as many stages as shared memory holds."""
-    shapes, most = (_TMA_TILES, 9) if kernel == "tma" else (_POINTER_TILES, 4)
-    room = device.shared_bytes - 512
-    return tuple(
-        Plan(kernel, rows, columns, depth, min(most, room // (2 * (rows + columns) * depth)), warps)
-        for rows, columns, depth, warps in shapes
-    )
+def triton_tiles(kernel: str) -> tuple[Tile, ...]:
+    return tuple(Tile(kernel, features, tokens, swapped=True) for tokens, features in _TRITON_TILES[kernel])
 
 
-def _cycles(problem: Problem, plan: Plan, device: Device) -> float:
-    sms, leading = device.multiprocessors, persistent_rows(problem, plan)
-    cycles = idle = 0.0
-    if leading:
-        tiles = tile_count(leading, problem, PERSISTENT)
-        per_tile = 2 * PERSISTENT.rows * PERSISTENT.columns * problem.k / FLOPS_PER_CYCLE + EPILOGUE_CYCLES
-        cycles, idle = START_CYCLES + ceil_div(tiles, sms) * per_tile, -tiles % sms * per_tile
-    missing = max(0, plan.rows - problem.length) if plan.kernel != "pointers" else 0
-    loading = 2 * (plan.rows + plan.columns + (MISSING_ROW_COST - 1) * missing) / LOAD_BYTES_PER_CYCLE
-    mma_rows = sum(max(rows, WGMMA_ROWS) for rows in row_blocks(plan) if rows)
-    multiplying = 2 * mma_rows * plan.columns / FLOPS_PER_CYCLE
-    per_tile = max(loading, multiplying) * problem.k / plan.splits + START_CYCLES
-    # The second kernel starts on the SMs that the first leaves idle.
-    tiles = tile_count(problem.length - leading, problem, plan) * plan.splits - int(idle / per_tile)
-    cycles += ceil_div(max(tiles, leading < problem.length), sms) * per_tile
-    # A second kernel has to gain clearly: at the power limit, an idle SM's share of the power goes to the others.
-    return cycles * (1.03 if plan.kernel == "persistent+tma" else 1)
+@functools.cache
+def plan_of(tile: Tile, device: Device) -> Plan:
+    """Give a tile as many stages as shared memory holds."""
+    kernel, rows, columns, swapped, splits = tile
+    if kernel == "cluster":
+        stages = stage_count(rows, columns, splits)
+        return Plan(kernel, rows, columns, DEPTH, stages, 8, splits, device.multiprocessors, swapped)
+    depth, warps = _TRITON_TILES[kernel][columns, rows]
+    stages = min(9 if kernel == "tma" else 4, (device.shared_bytes - 512) // (2 * (rows + columns) * depth))
+    return Plan(kernel, columns, rows, depth, stages, warps)
 
 
-def _split_k(problem: Problem, device: Device) -> list[Plan]:
-    """Return a split-K plan if the tiles alone would leave three quarters of the SMs idle."""
-    plan = min(_tiles("pointers", device), key=lambda tile: _cycles(problem, tile, device))
-    splits = min(device.multiprocessors // max(1, tile_count(problem.length, problem, plan)), problem.k // 1024, 16)
-    return [replace(plan, splits=next_power_of_2(splits + 1) // 2)] if splits >= 4 else []
+def _cluster_tiles(m: int, n: int, k: int, sms: int) -> Iterator[Tile]:
+    """Yield, for each height, the narrowest tiles that need the fewest waves or one more, and the widest."""
+    for swapped, all_rows, all_columns in ((False, m, n), (True, n, m)):
+        for rows, most in MAX_COLUMNS.items():
+            row_tiles, fewest = ceil_div(all_rows, rows), ceil_div(all_columns, most)
+            waves = ceil_div(row_tiles * fewest, sms)
+            if rows >= 2 * max(all_rows, 33) or (rows == 64 and waves > 2 and all_rows > 64):
+                continue
+            counts = {waves * sms // row_tiles}
+            if waves > 1 or rows == 256:
+                counts |= {(waves + 1) * sms // row_tiles, fewest}
+            for count in counts:
+                yield Tile("cluster", rows, ceil_div(all_columns, 8 * count) * 8, swapped)
+    for splits in (2, 4, 8):
+        # A cluster lies within one group of 16 or 18 SMs, so large ones leave some unused.
+        clusters = (sms if splits == 2 else sms * 10 // 11) // splits
+        for rows in (64, 128) if k >= 4 * DEPTH * splits else ():
+            column_tiles = clusters // ceil_div(m, rows)
+            if column_tiles * MAX_SPLIT_COLUMNS >= n and rows < 2 * max(m, 33):
+                yield Tile("cluster", rows, ceil_div(n, 32 * column_tiles) * 32, False, splits)
 
 
-def _ranked(problem: Problem, device: Device) -> list[Plan]:
-    plans = list(_tiles("tma" if problem.aligned and device.sm == (9, 0) else "pointers", device))
-    if plans[0].kernel == "tma":
-        mixed = [replace(plan, kernel="persistent+tma", programs=device.multiprocessors) for plan in plans]
-        plans.append(replace(PERSISTENT, programs=device.multiprocessors))
-        if 0 < persistent_rows(problem, mixed[0]) < problem.length:
-            plans += sorted(mixed, key=lambda plan: _cycles(problem, plan, device))[:3]
-    few = []
-    if (
-        plans[0].kernel == "tma"
-        and problem.length <= 16
-        and problem.k % 8 == 0
-        and (problem.n > 1024 or problem.k < 8192)
-    ):
-        few = [Plan("gemv", 8 if problem.length <= 8 else 16, 16, 0, 1, gemv_warps(ceil_div(problem.n, 16), device))]
-    return few + _split_k(problem, device) + sorted(plans, key=lambda plan: _cycles(problem, plan, device))
+def _ranked(problem: Problem, tiles: list[Tile] | tuple[Tile, ...], device: Device) -> list[Tile]:
+    m, n, k = max(problem.length, 1), max(problem.n, 1), problem.k
+    return sorted(tiles, key=lambda tile: estimate_us(m, n, k, tile, device.multiprocessors))
+
+
+def _has_tma(problem: Problem, device: Device) -> bool:
+    return problem.aligned and device.sm == (9, 0)
+
+
+def _hopper_tiles(problem: Problem, device: Device) -> list[Tile]:
+    """Return the cluster kernel's tiles, and the TMA kernel's of one wave, whose deeper steps suit small tiles."""
+    m, n, sms = problem.length, problem.n, device.multiprocessors
+    if not (_has_tma(problem, device) and m and n and n % 8 == 0):  # the result is stored 16 bytes at a time
+        return []
+    small = (each for each in triton_tiles("tma")[:-1] if ceil_div(n, each.rows) * ceil_div(m, each.columns) <= sms)
+    return [*_cluster_tiles(m, n, problem.k, sms), *[*small][:3]]
+
+
+def _gemv(problem: Problem, device: Device) -> list[Plan]:
+    """Return the streaming kernel's plan, for up to 16 tokens or where every 16 x 16 outputs can have an SM.
+
+    Few programs with a long K are slower than splits in a cluster.
+    """
+    m, programs = problem.length, ceil_div(problem.length, 16) * ceil_div(problem.n, 16)
+    if m <= 16:
+        suits = 8 * programs > device.multiprocessors or problem.k <= 7168 or problem.n % 8
+    else:
+        suits = programs <= device.multiprocessors and problem.k <= 2560
+    if not (suits and _has_tma(problem, device) and problem.k % 8 == 0):
+        return []
+    warps = gemv_warps(programs, device)
+    return [Plan("gemv", 8 if m <= 8 else 16, 16, 128 * warps, 1, warps)]
+
+
+def _portable_plans(problem: Problem, device: Device) -> list[Plan]:
+    """Rank the Triton tiles. Split-K leads if the tiles alone would leave three quarters of the SMs idle."""
+    plans = [plan_of(tile, device) for tile in _ranked(problem, triton_tiles("pointers"), device)]
+    splits = min(device.multiprocessors // max(1, tile_count(problem, plans[0])), problem.k // 1024, 16)
+    split = [replace(plans[0], splits=next_power_of_2(splits + 1) // 2)] if splits >= 4 else []
+    if _has_tma(problem, device):
+        plans = [plan_of(tile, device) for tile in _ranked(problem, triton_tiles("tma"), device)]
+    return split + plans
 
 
 def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
         rows, columns, depth = (min(max(16, next_power_of_2(n)), 1024) for n in (problem.length, problem.n, problem.k))
         return Plan("pointers", rows, columns, depth, stages=1)
-    return next(plan for plan in _ranked(problem, device) if plan.implementation == "triton")
+    return _portable_plans(problem, device)[0]
 
 
 def default(problem: Problem, device: Device) -> Plan:
-    return _ranked(problem, device)[0] if device.is_gpu else portable(problem, device)
+    if gemv := _gemv(problem, device):
+        return gemv[0]
+    tiles = _hopper_tiles(problem, device)
+    return plan_of(_ranked(problem, tiles, device)[0], device) if tiles else portable(problem, device)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    """Return the four plans with the lowest estimates, and always the Gluon kernel."""
-    return [plan for rank, plan in enumerate(_ranked(problem, device)) if rank < 4 or plan.kernel == "persistent"]
+    """Return the default, the six tilings with the least estimates, and the best two in plain Triton."""
+    tiled = [plan_of(tile, device) for tile in _ranked(problem, _hopper_tiles(problem, device), device)[:6]]
+    return [*dict.fromkeys(_gemv(problem, device) + tiled + _portable_plans(problem, device)[:2])]
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
-    return 4 * plan.splits * problem.length * problem.n if plan.splits > 1 else 0
+    return 4 * plan.splits * problem.length * problem.n if plan.kernel == "pointers" and plan.splits > 1 else 0
 
 
 def longest_with_workspace(problem: Problem, device: Device) -> int:
-    return device.multiprocessors // 4 * max(rows for rows, *_ in _POINTER_TILES)
+    return device.multiprocessors // 4 * max(tokens for tokens, _ in _TRITON_TILES["pointers"])

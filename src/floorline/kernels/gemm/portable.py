@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Two plain Triton GEMMs with one tile a program: through pointers, for any layout and split-K, and through TMA.
 
-Up to one wave of tiles the TMA kernel is faster than the Gluon one, because its prologue is shorter.
+For one wave of small tiles the TMA kernel is faster than the Gluon one, because its steps are deeper.
 """
 
 from typing import Any
@@ -79,19 +79,19 @@ def gemm_merge_kernel(
     tl.store(C + row * c_stride + column, acc, index < count)
 
 
-@triton.jit(do_not_specialize=["M", "first_row"])
+@triton.jit(do_not_specialize=["M"])
 def gemm_tma_kernel(
-    A, A_extra, B, C, M, first_row, c_stride, bias, residual, residual_stride,
+    A, A_extra, B, C, M, c_stride, bias, residual, residual_stride,
     N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, EXTRA_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Compute BLOCK_M + EXTRA_M of the rows from `first_row` on. Blocks are powers of two, so that takes two dots.
+    """Compute BLOCK_M + EXTRA_M rows. Blocks are powers of two, so that takes two dots.
 
     B is the 64-row operand of wgmma, which lets A be narrow. C is a descriptor if `c_stride` is None.
     """
-    row_tiles = tl.cdiv(M - first_row, BLOCK_M + EXTRA_M)
+    row_tiles = tl.cdiv(M, BLOCK_M + EXTRA_M)
     row_tile, column_tile = grouped_tile(tl.program_id(0), row_tiles, (N + BLOCK_N - 1) // BLOCK_N, 16)
-    tile_row, column = first_row + row_tile * (BLOCK_M + EXTRA_M), column_tile * BLOCK_N
+    tile_row, column = row_tile * (BLOCK_M + EXTRA_M), column_tile * BLOCK_N
     row = clamp_tile_start(tile_row, M, BLOCK_M + EXTRA_M)
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     if EXTRA_M:
@@ -118,9 +118,6 @@ def gemm_tma_kernel(
                 N,
                 BLOCK_N,
             )
-    if PDL and tl.program_id(0) == tl.num_programs(0) - 1:
-        # What follows in the stream waits for this kernel alone, so it must not end before the one that it overlaps.
-        tl.extra.cuda.gdc_wait()
 
 
 def _descriptor(meta: TensorMeta, rows: int, columns: int) -> Any:
@@ -131,35 +128,35 @@ def _addends(args: Matrices) -> tuple[Any, ...]:
     return args.bias, args.residual, args.residual.strides[0] if args.residual else None
 
 
-def _tma_launch(problem: Problem, plan: Plan, args: Matrices, first_row: int) -> Launch:
-    (rows, extra), pdl = row_blocks(plan), plan.kernel != "tma"
+def _tma_launch(problem: Problem, plan: Plan, args: Matrices) -> Launch:
+    rows, extra = row_blocks(plan)
     boxes = (args.A, rows), (args.A, extra), (args.B, plan.columns)
     operands = [_descriptor(meta, height, plan.depth) for meta, height in boxes]
     # A TMA store gains 1.5% on large tiles, and on small ones only costs a descriptor.
-    by_tma = rows >= 128 and not (extra or pdl or args.bias or args.residual)
+    by_tma = rows >= 128 and not (extra or problem.n % 8 or args.bias or args.residual)
     result, stride = (_descriptor(args.C, rows, plan.columns), None) if by_tma else (args.C, args.C.strides[0])
     sizes = (problem.n, problem.k, rows, extra, plan.columns, plan.depth)
     return Launch(
         gemm_tma_kernel,
-        (tile_count(problem.length - first_row, problem, plan), 1, 1),
-        (*operands, result, problem.length, first_row, stride, *_addends(args), *sizes, pdl),
-        {"num_warps": plan.warps, "num_stages": plan.stages, "launch_pdl": pdl and first_row > 0},
+        (tile_count(problem, plan), 1, 1),
+        (*operands, result, problem.length, stride, *_addends(args), *sizes),
+        {"num_warps": plan.warps, "num_stages": plan.stages},
     )
 
 
-def launches(problem: Problem, plan: Plan, call: Args, first_row: int = 0) -> list[Launch]:
-    args = matrices(call)
-    if first_row == problem.length or not problem.n:
+def launches(problem: Problem, plan: Plan, call: Args) -> list[Launch]:
+    if not problem.length or not problem.n:
         return []
-    if plan.kernel != "pointers":
-        return [_tma_launch(problem, plan, args, first_row)]
+    args = matrices(call)
+    if plan.kernel == "tma":
+        return [_tma_launch(problem, plan, args)]
     m, n = problem.length, problem.n
     result, stride = (call.workspace, n) if plan.splits > 1 else (args.C, args.C.strides[0])
     addends = (None, None, None) if plan.splits > 1 else _addends(args)
     sizes = (n, problem.k, plan.rows, plan.columns, plan.depth, plan.splits)
     main = Launch(
         gemm_kernel,
-        (tile_count(m, problem, plan), plan.splits, 1),
+        (tile_count(problem, plan), plan.splits, 1),
         (args.A, args.B, result, m, args.A.strides[0], args.B.strides[0], stride, *addends, *sizes),
         {"num_warps": plan.warps, "num_stages": plan.stages},
     )

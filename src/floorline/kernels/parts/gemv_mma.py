@@ -9,9 +9,9 @@ The next kernel may start as soon as this one's last programs have. If its calle
 loads their first 64 KiB an SM before it waits, and DRAM stays busy between the two. A prefetch into L2 gains nothing.
 """
 
-from floorline.kernels.parts import ptx, ptx_async
+from floorline.kernels.parts import ptx, ptx_gemm
 from floorline.kernels.parts.projection import Projection, find_matrix, gain, load_bias, swiglu
-from floorline.kernels.parts.ptx_async import type_name, unpack
+from floorline.kernels.parts.ptx_gemm import mma, type_name, unpack
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.gluon import gl, griddep_launch_dependents, griddep_wait, jit
 from floorline.kernels.runtime.launch import Launch
@@ -65,18 +65,10 @@ def _load_gains(g, start, end):
 
 
 @jit
-def _mma(a, b, c, SHAPE: gl.constexpr, TYPE: gl.constexpr):
-    FORM: gl.constexpr = "mma.sync.aligned." + SHAPE + ".row.col.f32." + TYPE + "." + TYPE + ".f32 "
-    TEXT: gl.constexpr = FORM + "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-    operands = [a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]]
-    return gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r" + ",r" * 10, operands, ptx._FLOATS, True, 1)
-
-
-@jit
 def _product(upper, lower, tokens, acc, DTYPE: gl.constexpr):
     """Add 32 of K, of which a thread has four words from each of two rows and from one token."""
     for j in gl.static_range(0, 4, 2):
-        acc = _mma(
+        acc = mma(
             (upper[j], lower[j], upper[j + 1], lower[j + 1]), tokens[j : j + 2], acc, "m16n8k16", type_name(DTYPE)
         )
     return acc
@@ -98,7 +90,7 @@ def _product_with_gains(upper, lower, tokens, gains, acc, g, DTYPE: gl.constexpr
                 pair = unpack(gains[j], G_DTYPE)
             x, a, b = unpack(tokens[j], DTYPE), unpack(upper[j], DTYPE), unpack(lower[j], DTYPE)
             scaled = x[0] * gain(pair[0], OFFSET), x[1] * gain(pair[1], OFFSET)
-            acc = _mma((a[0], b[0], a[1], b[1]), scaled, acc, "m16n8k8", "tf32")
+            acc = mma((a[0], b[0], a[1], b[1]), scaled, acc, "m16n8k8", "tf32")
     return acc
 
 
@@ -124,7 +116,7 @@ def gemv_mma_kernel(
     DTYPE: gl.constexpr = x.dtype.element_ty
     WARPS: gl.constexpr = gl.num_warps()
     FEATURES: gl.constexpr = 16 if up is None else 8
-    smem = ptx_async.allocate_shared(4 * WARPS * TOKENS * PITCH + 128)
+    smem = ptx_gemm.allocate_shared(4 * WARPS * TOKENS * PITCH + 128)
     thread, warp = ptx.thread_index(), ptx.warp_index()
     group, within = thread >> 2 & 7, 16 * (thread & 3)
     matrix, stride, size, first, column = find_matrix(gl.program_id(0), (w0, w1, w2, w3), strides, sizes, FEATURES)
@@ -196,7 +188,7 @@ def gemv_mma_kernel(
             if residual is not None:
                 result += residuals[i // APART].to(gl.float32)
             target = output + (first_token + my_token + i).to(gl.int64) * output_stride + column
-            ptx_async.st_global_b16(target, result.to(DTYPE), True)
+            ptx_gemm.st_global_b16(target, result.to(DTYPE))
     smem._keep_alive()
 
 

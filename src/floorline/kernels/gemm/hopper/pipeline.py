@@ -1,0 +1,48 @@
+# mypy: allow-untyped-defs
+"""The cluster kernel's shared memory: its barriers, a staging buffer for each consumer warp, then the stages."""
+
+from floorline.kernels.gemm import tiling
+from floorline.kernels.parts import ptx, ptx_cluster
+from floorline.kernels.runtime.gluon import gl, jit
+
+MAX_STAGES, HEADER_BYTES = gl.constexpr(tiling.MAX_STAGES), gl.constexpr(tiling.HEADER_BYTES)
+ROW_BYTES = gl.constexpr(2 * tiling.DEPTH)  # of an operand, in a stage
+
+
+@jit
+def full(stage):
+    return ptx.shared_base() + 8 * stage
+
+
+@jit
+def empty(stage):
+    return ptx.shared_base() + 8 * (MAX_STAGES + stage)
+
+
+@jit
+def staging_address(warp):
+    return ptx.shared_base() + 1024 * (1 + warp)
+
+
+@jit
+def stage_bytes(s):
+    return (s.tile_rows + s.tile_columns) * ROW_BYTES
+
+
+@jit
+def stage_address(stage, s):
+    return ptx.shared_base() + HEADER_BYTES + stage * stage_bytes(s)
+
+
+@jit
+def advance(stage, phase, s):
+    wraps = stage + 1 == s.stages
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@jit
+def step_range(s, SPLITS: gl.constexpr):
+    """Return this CTA's first step along K, and how many it takes."""
+    split = ptx_cluster.rank() if SPLITS > 1 else 0
+    first = split * s.steps // SPLITS
+    return first, (split + 1) * s.steps // SPLITS - first

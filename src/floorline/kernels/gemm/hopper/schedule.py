@@ -1,0 +1,98 @@
+# mypy: allow-untyped-defs
+"""Which tile a CTA of the cluster kernel takes next. Rows and columns are the accumulator's.
+
+Tiles are counted through bands of tokens, and within a band by tokens first. So a wave shares its operands in L2, and
+neighbouring SMs ask for the same weights at the same time, which the hardware fetches once.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from floorline.kernels.gemm.plan import Plan, Problem
+from floorline.kernels.gemm.tiling import DEPTH, last_wave
+from floorline.kernels.planning import ceil_div
+
+BAND_TOKENS = 2048  # a wave then covers about as many features
+
+
+class Schedule(NamedTuple):
+    """Each `by_` is the reciprocal, times 2^31, of the field before it."""
+
+    rows: Any  # of the whole product
+    columns: Any
+    steps: Any  # along K
+    tile_rows: Any
+    tile_columns: Any
+    stages: Any
+    swapped: Any
+    bursts: Any  # 1 to load two steps at a time
+    count: Any  # of whole tiles and parts
+    whole: Any  # tiles in whole waves
+    late: Any  # tiles after those, whose columns are cut into parts
+    by_late: Any
+    part_columns: Any
+    band_tiles: Any
+    by_band_tiles: Any
+    height: Any  # of a band, in tiles of tokens
+    by_height: Any
+    last_band: Any
+    last_height: Any
+    by_last_height: Any
+
+
+class Work(NamedTuple):
+    row: Any  # the first to compute. A ragged tile is slid back, since TMA is slow to fill rows outside a tensor
+    first_new_row: Any
+    column: Any
+    width: Any  # a multiple of 8, or 0
+
+
+def _with_reciprocal(divisor: int) -> tuple[int, int]:
+    return divisor, (2**31 - 1) // divisor
+
+
+def schedule(problem: Problem, plan: Plan) -> Schedule:
+    m, n = problem.length, problem.n
+    tokens, features = (plan.columns, plan.rows) if plan.swapped else (plan.rows, plan.columns)
+    token_tiles, feature_tiles = ceil_div(m, tokens * plan.pair), ceil_div(n, features)
+    tiles = token_tiles * feature_tiles
+    late, part_columns = last_wave(tiles, tiles if plan.splits > 1 else plan.programs // plan.pair, plan.columns)
+    height = ceil_div(token_tiles, max(1, round(m / BAND_TOKENS)))
+    height = min(token_tiles, height + height * plan.pair % 2)
+    if 2 * n < m and feature_tiles <= 4:  # the tokens are what comes from DRAM, so neighbours share those
+        height = 1
+    last_band = (token_tiles - 1) // height
+    return Schedule(
+        *((n, m) if plan.swapped else (m, n)),
+        *(ceil_div(problem.k, DEPTH), plan.rows, plan.columns, plan.stages, int(plan.swapped)),
+        int(min(m, n) <= 256 and plan.stages > 3),
+        *(tiles - late + late * ceil_div(plan.columns, part_columns), tiles - late),
+        *(*_with_reciprocal(max(late, 1)), part_columns),
+        *(*_with_reciprocal(height * feature_tiles), *_with_reciprocal(height)),
+        *(last_band, *_with_reciprocal(token_tiles - last_band * height)),
+    )
+
+
+@triton.jit
+def _divmod(a, b, by_b):
+    """Divide by a reciprocal, which gives the quotient or one less. A real division holds up the first load."""
+    quotient = (a.to(tl.uint32).to(tl.uint64) * by_b.to(tl.uint32).to(tl.uint64) >> 31).to(tl.int32)
+    rest = a - quotient * b
+    return tl.where(rest < b, quotient, quotient + 1), tl.where(rest < b, rest, rest - b)
+
+
+@triton.jit
+def work_at(index, rank, s, PAIR: tl.constexpr):
+    part, late_tile = _divmod(tl.maximum(index - s.whole, 0), s.late, s.by_late)
+    band, within = _divmod(tl.minimum(index, s.whole) + late_tile, s.band_tiles, s.by_band_tiles)
+    is_last = band == s.last_band
+    height, by_height = tl.where(is_last, s.last_height, s.height), tl.where(is_last, s.by_last_height, s.by_height)
+    feature_tile, token_tile = _divmod(within, height, by_height)
+    token_tile = (band * s.height + token_tile) * PAIR + rank % PAIR
+    row, skipped = tl.where(s.swapped != 0, feature_tile, token_tile) * s.tile_rows, part * s.part_columns
+    column = tl.where(s.swapped != 0, token_tile, feature_tile) * s.tile_columns + skipped
+    width = tl.minimum(tl.where(index < s.whole, s.tile_columns, s.part_columns), s.tile_columns - skipped)
+    width = tl.maximum(tl.minimum(width, (s.columns - column + 7) & -8), 0)
+    return Work(tl.maximum(tl.minimum(row, s.rows - s.tile_rows), 0), row, column, width)
