@@ -1,5 +1,7 @@
 """A pass through a decoder's blocks: a prompt's, or one token's for each sequence."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -9,6 +11,7 @@ from floorline.integrations.transformers.decoder import Decoder, Linear, Mlp, No
 from floorline.integrations.transformers.stores import DeltaStore, Int8Store, KVStore, Stores, Tokens
 
 MAX_FUSED_ROWS = 16  # past this, it costs more to normalise in each tile of weights than in a launch of its own
+_STEP: dict[str, Any] = {"constant_weights": True}  # a product fetches its weights while the kernel before ends
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -42,21 +45,23 @@ class StepProducts(PromptProducts):
         self, x: Tensor, norm: Norm, layers: tuple[Linear, ...], keep: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         weights, biases = zip(*layers, strict=True)
-        joined = ops.rmsnorm_gemv(x, norm.weight, weights, norm.eps, bias=biases, weight_offset=norm.offset)
+        joined = ops.rmsnorm_gemv(x, norm.weight, weights, norm.eps, bias=biases, weight_offset=norm.offset, **_STEP)
         return joined.split([len(weight) for weight in weights], 1)
 
     def swiglu(self, x: Tensor, norm: Norm, mlp: Mlp) -> Tensor:
         if mlp.gate.bias is not None or mlp.up.bias is not None:
             return super().swiglu(x, norm, mlp)
         return ops.swiglu_gemv(
-            x, mlp.gate.weight, mlp.up.weight, g=norm.weight, eps=norm.eps, weight_offset=norm.offset
+            x, mlp.gate.weight, mlp.up.weight, g=norm.weight, eps=norm.eps, weight_offset=norm.offset, **_STEP
         )
 
     def add(self, x: Tensor, layer: Linear, residual: Tensor) -> Tensor:
-        return ops.gemm(x, layer.weight, bias=layer.bias, residual=residual, out=residual)
+        return ops.gemm(x, layer.weight, bias=layer.bias, residual=residual, out=residual, **_STEP)
 
     def head(self, x: Tensor, norm: Norm, layer: Linear, out: Tensor) -> None:
-        ops.rmsnorm_gemv(x, norm.weight, layer.weight, norm.eps, bias=layer.bias, weight_offset=norm.offset, out=out)
+        ops.rmsnorm_gemv(
+            x, norm.weight, layer.weight, norm.eps, bias=layer.bias, weight_offset=norm.offset, out=out, **_STEP
+        )
 
 
 def embed(decoder: Decoder, ids: Tensor) -> Tensor:
