@@ -143,22 +143,19 @@ def write_table(path: Path, device: Device, table: Table) -> None:
     finally:
         os.close(folder)
     read_table.cache_clear()
-    _entries.cache_clear()
+    _tables.cache_clear()
 
 
-@functools.lru_cache(4096)
-def _entries(
-    planner: Planner, device: Device, user: bool, kind: type, others: tuple[Any, ...], cache_folder: str | None
-) -> list[tuple[Path, dict[int, Any]]]:
-    """Look a problem up once for all its lengths, since its paths and its key take longer to make than a plan."""
+@functools.lru_cache(256)
+def _tables(planner: Planner, device: Device, user: bool, cache_folder: str | None) -> list[tuple[Path, Table]]:
+    """Return the tables that have entries. This is kept, since their paths take longer to make than a plan."""
     paths = [user_table(planner, device), shipped_table(planner, device)] if user else [shipped_table(planner, device)]
-    key = problem_key(kind(1, *others))
-    return [(path, plans) for path in paths if device.is_gpu and (plans := read_table(planner, path).get(key))]
+    return [(path, table) for path in paths if device.is_gpu and (table := read_table(planner, path))]
 
 
 def _tuned(planner: Planner, device: Device, problem: Any, user: bool = True) -> list[tuple[Path, dict[int, Any]]]:
-    others = tuple([getattr(problem, name) for name in _field_names(type(problem))[1:]])  # the first is `length`
-    return _entries(planner, device, user, type(problem), others, cache_dir_setting())
+    tables = _tables(planner, device, user, cache_dir_setting())
+    return [(path, table.get(problem_key(problem), {})) for path, table in tables]
 
 
 def choose(planner: Planner, problem: Any, device: Device, *, user: bool = True) -> Any:
