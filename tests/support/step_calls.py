@@ -25,4 +25,5 @@ def step_calls():
     for n, alpha in ((5760, 1.702), (2880, None)):
         x, ids = empty(1, 4, 2880), empty(1, 4, dtype=torch.int32)
         yield partial(step_ops.expert_gemv, x, ids, empty(32, 2880, n), empty(32, n), alpha=alpha)
-    yield partial(step_ops.axial_rope, empty(1, 3, 7, 9, 4, 64), empty(64), empty(9, 64, dtype=torch.float32), 16, 40)
+    turns = empty(9, 64, dtype=torch.float32)
+    yield partial(step_ops.axial_rope, empty(1, 3, 7, 9, 4, 64), turns, 16, 40, weight=empty(64))

@@ -5,9 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from floorline.integrations.diffusers import backend, ltx2_decoder, ltx2_masks, qwen_image21
+from floorline.integrations.diffusers import backend, ltx2_decoder, ltx2_masks, qwen_image21, wan
+from floorline.integrations.diffusers.processors import Displacing
 from floorline.integrations.handle import Handle
 
+_WITH_THEIR_OWN_OP = (ltx2_decoder.Processor, qwen_image21.Processor)
+_PROCESSORS = (*_WITH_THEIR_OWN_OP, wan.Processor)
 _HANDLES: weakref.WeakKeyDictionary[nn.Module, Handle] = weakref.WeakKeyDictionary()  # by attention layer
 
 
@@ -38,10 +41,11 @@ def enable(pipeline: Any) -> Handle:
     handle, routed = Handle(), []
     backends = backend.Backends(handle)
     for layer in layers:
-        if processor := ltx2_decoder.processor_for(layer, handle) or qwen_image21.processor_for(layer, handle):
-            handle.patch(layer, "processor", processor)
-            routed.append(layer)
-        elif backends.serve(layer.processor):
+        stock = layer.processor.stock if isinstance(layer.processor, Displacing) else layer.processor
+        kind = next((each for each in _PROCESSORS if type(stock) in each.DISPLACES), None)
+        if kind:
+            handle.patch(layer, "processor", kind(handle, stock))
+        if kind in _WITH_THEIR_OWN_OP or backends.serve(stock):
             routed.append(layer)
     if not routed:
         raise ValueError(

@@ -3,16 +3,12 @@
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_qwenimage21 import (
-    QwenImage21AttnProcessor,
-    QwenImage21FlexAttnProcessor,
-    _qwenimage21_prepare_qkv,
-)
-from torch import Tensor, nn
+from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21AttnProcessor, QwenImage21FlexAttnProcessor
+from torch import Tensor
 
 from floorline import ops
 from floorline.integrations.diffusers.declining import unfit, untuned
-from floorline.integrations.handle import Handle
+from floorline.integrations.diffusers.processors import WithBackend, rotate
 
 Segments = list[tuple[int, int, bool]]  # of the prefix: start, end, and whether it is text
 
@@ -25,15 +21,10 @@ def _image_ids(segments: Segments, tokens: int, device: torch.device) -> Tensor:
     return ids
 
 
-class Processor(QwenImage21AttnProcessor):
-    """It displaces the flex processor too. The model then builds no block mask, so declined calls go by segments."""
+class Processor(WithBackend):
+    """The model builds no block mask for this one, so declined calls go by segments, whichever it displaces."""
 
-    def __init__(self, handle: Handle, stock: Any) -> None:
-        self.handle, self._attention_backend, self._parallel_config = (
-            handle,
-            stock._attention_backend,
-            stock._parallel_config,
-        )
+    DISPLACES = (QwenImage21AttnProcessor, QwenImage21FlexAttnProcessor)
 
     def __call__(
         self,
@@ -47,35 +38,26 @@ class Processor(QwenImage21AttnProcessor):
         segments: Segments | None = None,
         key_valid: Tensor | None = None,
     ) -> Tensor:
-        cached = kv_cache_mode == "cached" and layer_cache is not None
-        reason = unfit([hidden_states], attn.parameters()) or untuned(
-            hidden_states.device, attn.inner_dim // attn.heads
-        )
+        cached, size = kv_cache_mode == "cached" and layer_cache is not None, attn.inner_dim // attn.heads
+        reason = unfit([hidden_states], attn.parameters()) or untuned(hidden_states.device, size)
         if self._parallel_config is not None:
             reason = "context parallelism"
-        elif segments is None and not cached:
-            reason = "a call with neither segments nor a cache"
-        if reason or not self.handle.enabled:
-            if reason:
-                self.handle.decline(reason)
-            cache = (layer_cache, kv_cache_mode, cache_write_slice)
-            return super().__call__(attn, hidden_states, attention_mask, rotary_emb, *cache, segments, key_valid)
+        elif rotary_emb is None or (segments is None and not cached):
+            reason = "a call that the model does not make"
+        if not self.serves("block_causal_attention", reason) or rotary_emb is None:
+            others = (attention_mask, rotary_emb, layer_cache, kv_cache_mode, cache_write_slice, segments, key_valid)
+            return QwenImage21AttnProcessor.__call__(self, attn, hidden_states, *others)
 
-        self.handle.serve("block_causal_attention")
-        written = None if cached else layer_cache  # given a cache to read, it would concatenate the prefix
-        q, k, v, tokens = _qwenimage21_prepare_qkv(
-            attn, hidden_states, rotary_emb, written, kv_cache_mode, cache_write_slice
-        )
-        k_prefix = v_prefix = None
+        q, k, v = (linear(hidden_states).unflatten(-1, (-1, size)) for linear in (attn.to_q, attn.to_k, attn.to_v))
+        turns = torch.view_as_real(rotary_emb).flatten(1).float()
+        q, k = rotate(q, attn.norm_q, turns), rotate(k, attn.norm_k, turns)
+        k_prefix, v_prefix, tokens = None, None, q.shape[1]
         if cached:
             k_prefix, v_prefix = layer_cache.get()
             tokens += k_prefix.shape[1]
             key_valid = None if attention_mask is None else attention_mask[:, 0, 0]
+        elif layer_cache is not None and kv_cache_mode == "extract" and cache_write_slice is not None:
+            layer_cache.store(k[:, cache_write_slice].clone(), v[:, cache_write_slice].clone())
         ids = _image_ids(segments or [], tokens, q.device)
         out = ops.block_causal_attention(q, k, v, ids, k_prefix=k_prefix, v_prefix=v_prefix, key_valid=key_valid)
         return attn.to_out[1](attn.to_out[0](out.flatten(2)))
-
-
-def processor_for(layer: nn.Module, handle: Handle) -> Processor | None:
-    known = (QwenImage21AttnProcessor, QwenImage21FlexAttnProcessor, Processor)
-    return Processor(handle, layer.processor) if type(layer.processor) in known else None

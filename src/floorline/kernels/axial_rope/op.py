@@ -9,23 +9,23 @@ from floorline.kernels.runtime.tensor_meta import FLOAT_DTYPES, HALF_DTYPES, req
 
 def axial_rope(
     x: Tensor,
-    weight: Tensor,
     turns: Tensor,
     y_start: int,
     x_start: int,
     *,
+    weight: Tensor | None = None,
     eps: float = 1e-6,
     scale: float = 1.0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Take each head's RMSNorm, scale it, and rotate its neighbouring pairs of channels, in fp32 with one rounding.
+    """Scale each head, and rotate its neighbouring pairs of channels, in fp32 with one rounding.
 
     Args:
         x: [B, T, Y, X, H, D], contiguous, bf16 or fp16. D is even and at most 2,048.
-        weight: [D], the norm's gain.
         turns: fp32 [positions, D], contiguous. Row p holds each pair's cosine and sine at position p. It has at least
             as many rows as T, Y and X are long.
         y_start, x_start: the first channels that take their position from Y and from X. Earlier ones take it from T.
+        weight: [D]. Each head first takes an RMSNorm with this gain and `eps`.
         out: where to write the result. `out=x` works in place.
     """
     return _OP([x, weight, turns, out, None], (y_start, x_start, eps, scale))[-2]
@@ -36,7 +36,8 @@ def _check(args: plan.Args) -> None:
     size, longest = args.x.shape[5], max(args.x.shape[1:4])
     if size % 2 or not 0 < size <= plan.TILE:
         raise ValueError(f"x: head size must be even and from 2 to {plan.TILE}, got {size}")
-    args.weight.require([size], FLOAT_DTYPES)
+    if args.weight:
+        args.weight.require([size], FLOAT_DTYPES)
     args.turns.require(["positions", size], [float32], packed=2)
     if args.turns.shape[0] < longest:
         raise ValueError(f"turns: needs {longest} positions, got {args.turns.shape[0]}")

@@ -12,7 +12,7 @@ TILE = 2048  # elements; also the largest head
 
 class Args(Arguments[T]):
     x: T
-    weight: T
+    weight: T | None
     turns: T
     output: T
     y_start: int

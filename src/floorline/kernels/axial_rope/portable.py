@@ -21,8 +21,10 @@ def axial_rope_kernel(
     mask = (vector < X * HEADS) & (channel < SIZE)
     offset = (row.to(tl.int64) * X * HEADS + vector) * SIZE + channel
     values = tl.load(x + offset, mask, 0.0).to(tl.float32)
-    gain = tl.load(weight + channel, channel < SIZE, 0.0).to(tl.float32) * scale
-    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) * (1.0 / SIZE) + eps) * gain
+    if weight is not None:
+        inverse_rms = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) * (1.0 / SIZE) + eps)
+        values *= inverse_rms * tl.load(weight + channel, channel < SIZE, 0.0).to(tl.float32)
+    values *= scale
     position = tl.where(channel < Y_START, row // Y % T, tl.where(channel < X_START, row % Y, vector // HEADS))
     cos, sin = tl.split(tl.load(turns + position * SIZE + channel, mask, 0.0).reshape(VECTORS, CHANNELS // 2, 2))
     even, odd = tl.split(values.reshape(VECTORS, CHANNELS // 2, 2))
