@@ -10,7 +10,7 @@ from support.kernels import BUILTINS, DEVICE, faults, generator, kernel, scores_
 
 from floorline import ops
 from floorline.hardware.device import A100, H100
-from floorline.kernels.neighborhood import peers, plan, reference, spec
+from floorline.kernels.neighborhood import models, peers, plan, reference, spec
 from floorline.kernels.runtime.plan_choice import device_info
 
 attend = ops.neighborhood_attention_3d
@@ -49,7 +49,7 @@ def exact(q, k, v, window, scale=None):
 
 
 def plans_for(q, window):
-    problem = plan.Problem(len(q), q.shape[1:4], *q.shape[4:], window, q.dtype == torch.bfloat16)
+    problem = plan.Problem(len(q), q.shape[1:4], *q.shape[4:], window, True)
     return plan.candidates(problem, device_info(DEVICE))
 
 
@@ -92,9 +92,37 @@ def test_any_window_grid_and_head_size(seed):
     "window", [(1, 3, 7), (3, 3, 3), (3, 11, 1), (1, 5, 13), (7, 7, 7), (5, 9, 3), (5, 13, 13)], ids=label
 )
 def test_other_windows_in_the_gpus_own_choice(window):
+    plans = None
     for more, scale in ((0, None), (13, -0.2), (22, 8.0)):
         q, k, v = qkv([size + more for size in window], heads=5)
-        check(q, k, v, window, scale, plans_for(q, window)[:1])
+        check(q, k, v, window, scale, plans := plans or plans_for(q, window)[:1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("window", "size", "dtype"),
+    [
+        ((3, 7, 7), 64, torch.float16),
+        ((11, 11, 11), 64, torch.float16),
+        ((3, 7, 7), 128, torch.bfloat16),
+        ((3, 9, 9), 128, torch.bfloat16),  # two stages, and several groups of key blocks
+        ((1, 5, 13), 128, torch.float16),
+    ],
+    ids=str,
+)
+def test_fp16_and_heads_of_128_at_any_size_of_score(window, size, dtype):
+    plans = None  # one for all the grids, so that it is compiled once
+    for more, scale in ((0, None), (7, -5.0), (13, 0.0)):
+        q, k, v = qkv([side + more for side in window], batch=2, heads=5, size=size, dtype=dtype)
+        check(q, k, v, window, scale, plans := plans or plans_for(q, window)[:1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", WINDOWS, ids=label)
+def test_a_nan_in_a_key_reaches_only_the_queries_that_see_it(window):
+    q, k, v = qkv([side + 14 for side in window])
+    k[0, 9, 8, 7] = math.nan
+    assert torch.equal(attend(q, k, v, window).isnan(), exact(q, k, v, window).isnan())
 
 
 @pytest.mark.parametrize("window", WINDOWS, ids=label)
@@ -267,14 +295,16 @@ def test_other_bad_arguments_are_named():
 
 
 def test_the_tile_follows_the_grid_and_the_kernel_the_window():
-    def chosen(grid, window):
-        found = plan.default(plan.Problem(1, grid, 8, 64, window, True), H100)
+    def chosen(grid, window, size=64):
+        found = plan.default(plan.Problem(1, grid, 8, size, window, True), H100)
         return found.kernel, found.rows, found.columns
 
     assert chosen((18, 32, 48), (3, 7, 7)) == ("mma", 16, 8)
     assert chosen((18, 17, 30), (3, 7, 7)) == ("mma", 4, 32)
-    assert chosen((18, 32, 48), (3, 11, 11)) == chosen((18, 32, 48), (11, 11, 11)) == ("wgmma", 4, 4)
-    assert all(chosen((18, 32, 48), window)[0] == "portable" for window in ((13, 3, 3), (3, 3, 15), (5, 15, 13)))
+    assert chosen((18, 32, 48), (3, 7, 7), 128) == ("mma", 8, 8)
+    assert chosen((18, 32, 48), (3, 11, 11)) == chosen((18, 32, 48), (7, 7, 7)) == ("wgmma", 2, 12)
+    assert chosen((18, 32, 48), (9, 5, 5)) == chosen((18, 32, 48), (11, 11, 11)) == ("wgmma", 2, 8)
+    assert all(chosen((18, 32, 48), window)[0] == "portable" for window in ((13, 3, 3), (3, 3, 15), (5, 21, 13)))
 
 
 @pytest.mark.parametrize(("ky", "kx"), [(1, 1), (5, 5), (7, 7), (3, 13), (9, 7)])
@@ -284,6 +314,12 @@ def test_the_key_blocks_hold_each_key_of_a_half_once(ky, kx):
         keys = [(b.row - 2 * half + i // b.width, b.column + i % b.width) for b in blocks for i in range(16)]
         assert len(set(keys)) == len(keys)
         assert set(keys) >= set(itertools.product(range(ky + 1), range(kx + 3)))
+
+
+def test_the_model_sets_shapes_get_a_gluon_kernel_on_an_h100():
+    for builtin in models.MODELS:
+        for axes in builtin.workloads:
+            assert plan.default(spec.NEIGHBORHOOD.problems(builtin.constants | axes)[0], H100).kernel == "mma"
 
 
 def test_a_schedule_covers_every_tile_in_splits_that_fill_the_queue():

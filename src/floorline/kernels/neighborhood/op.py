@@ -38,8 +38,8 @@ def neighborhood_attention_3d(
         out: like q, to write into. It must not overlap q, k or v.
         workspace: unused, since the op allocates nothing but its output.
 
-    A NaN or an infinity in v can spread to queries up to a tile's width outside its window. The fastest kernel needs
-    bf16, D = 64, and every vector at an address divisible by 16.
+    A NaN or an infinity in v can spread to queries up to a tile's width outside its window. The fastest kernels need
+    D = 64, or 128 if kt is at most 3, and every vector at an address divisible by 16.
     """
     if not isinstance(kernel_size, tuple | list) or any(isinstance(size, bool | float) for size in kernel_size):
         raise TypeError(f"kernel_size: must be three integers (kt, ky, kx), got {kernel_size!r}")
@@ -71,7 +71,7 @@ def _check(args: plan.Args) -> None:
 
 
 def _problem(args: plan.Args) -> plan.Problem:
-    native = args.q.dtype == torch.bfloat16 and not any(
+    native = not any(
         meta.misalignment or any(stride % 8 for stride in meta.strides[:-1]) or max(meta.strides[2:4]) >= 2**30
         for meta in (args.q, args.k, args.v, args.out)
     )

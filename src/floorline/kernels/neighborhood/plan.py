@@ -12,14 +12,16 @@ from floorline.kernels.runtime.arguments import Arguments, T
 
 Triple = tuple[int, int, int]  # along T, Y and X
 
-PATCH = 4  # a warp of a Gluon kernel has this many queries along Y and along X
+PATCH = 4  # a warp of "mma" has this many queries along X, and at head size 64 along Y
 MAX_KX = 13  # of a Gluon kernel, whose code and registers grow with it
 VECTOR_BYTES = 128
 GLUON_BYTES = 256  # of shared memory, in which `warp_specialize` passes its arguments
 RERUN_FLAGS = 256  # a word for each of a CTA's work tiles; any further ones share them
-WGMMA_FRAMES = 12
-MMA_TILES = ((16, 8), (4, 32))  # rows and columns; either takes about as long
-START_FRAMES = {"mma": 1.0, "wgmma": 7}  # what starting a work tile costs, in frames of queries
+WGMMA_FRAMES = (8, 12)  # that it can hold at a time, which must exceed kt
+WGMMA_QUERIES = 192
+MAX_BUFFER_BYTES = 225 * 1024  # of shared memory, which leaves room for the flags and barriers
+MMA_TILES = {64: ((16, 8), (4, 32)), 128: ((8, 8), (4, 16))}  # rows and columns by head size; each takes about as long
+START_FRAMES = {"mma": 1.0, "wgmma": 10}  # what starting a work tile costs, in frames of queries
 MIN_FRAMES = 2  # of a work tile, to fill the queue of "mma"
 # Persistent programs drift apart, and then miss each other's halos in L2. New ones cost less after this many frames for
 # each of ky x kx: on an H100 from about 100 frames at 5 x 5, which memory binds, and not yet at 144 at 7 x 7.
@@ -44,7 +46,7 @@ class Problem:
     heads: int
     size: int
     window: Triple
-    native: bool  # bf16, with every vector at an address divisible by 16, and rows under 2 GiB apart
+    native: bool  # every vector is at an address divisible by 16, and rows are under 2 GiB apart
 
 
 @dataclass(frozen=True)
@@ -68,16 +70,21 @@ class Sizes(NamedTuple):
     kt: int
     ky: int
     kx: int
+    dtype: str  # as PTX spells it
+    planes: int  # of 64 channels in a head
+    optimistic: bool  # first tries the softmax without a maximum
     warps: int  # consumers
-    patches_y: int  # in a tile
-    patches_x: int
+    frames: int  # of queries in a tile
+    rows: int
+    columns: int
+    patch_rows: int  # of "mma"
     group_rows: int  # rows of tiles that are walked together
     halo_rows: int
     halo_columns: int
-    stages: int  # each with a frame of keys and values
-    frame_bytes: int  # of K alone
+    stages: int  # each with two planes of a frame: K and V at head size 64, and K or V at 128
+    frame_bytes: int  # of one plane
     stage_bytes: int
-    scratch_offset: int  # after the stages: the offset tables of "mma", or the prefetched queries of "wgmma"
+    scratch_offset: int  # after the stages: the offset tables of "mma", or the queries and outputs of "wgmma"
     flags_offset: int  # then the rerun flags and the barriers
     smem_bytes: int
 
@@ -111,22 +118,26 @@ def key_blocks(ky: int, kx: int) -> tuple[KeyBlock, ...]:
     return *upper, *wide, *lower
 
 
-def sizes(window: Triple, plan: Plan) -> Sizes:
-    _, ky, kx = window
-    halo_rows, halo_columns = plan.rows + ky - 1, max(plan.columns + kx - 1, 8)
-    unit = VECTOR_BYTES if plan.kernel == "mma" else plan.keys * VECTOR_BYTES
-    frame_bytes = ceil_div(halo_rows * halo_columns * VECTOR_BYTES, unit) * unit
-    q_bytes = plan.warps * PATCH**2 * VECTOR_BYTES
+def sizes(problem: Problem, plan: Plan, dtype: str = "bf16") -> Sizes:
+    (_, ky, kx), planes = problem.window, problem.size // 64
+    halo_rows, halo_columns = plan.rows + ky - 1, plan.columns + kx - 1
+    q_bytes = plan.warps * 16 * VECTOR_BYTES
     if plan.kernel == "mma":
-        stages, stage_bytes, scratch_bytes = 2, 2 * frame_bytes + q_bytes, plan.warps * len(key_blocks(ky, kx)) * 64
+        frame_bytes = halo_rows * halo_columns * VECTOR_BYTES
+        stage_bytes, scratch_bytes = 2 * frame_bytes + q_bytes, plan.warps * len(key_blocks(ky, kx)) * 64
+        most_stages = planes + 1
     else:
-        stages, stage_bytes, scratch_bytes = 3, 2 * frame_bytes, q_bytes
+        halo_rows = ceil_div(halo_rows, 4) * 4  # it is stored in bands of four
+        frame_bytes = halo_rows * halo_columns * VECTOR_BYTES
+        stage_bytes, scratch_bytes, most_stages = 2 * frame_bytes, q_bytes, 4
+    stages = max(2, min(most_stages, (MAX_BUFFER_BYTES - scratch_bytes) // stage_bytes))
     group_rows = max(1, math.isqrt(plan.programs * plan.columns // plan.rows) // (2 if plan.kernel == "mma" else 1))
     flags_offset = stages * stage_bytes + scratch_bytes
-    smem_bytes = ceil_div(flags_offset + 4 * RERUN_FLAGS + 16 * stages, unit) * unit
+    smem_bytes = ceil_div(flags_offset + 4 * RERUN_FLAGS + 16 * stages, VECTOR_BYTES) * VECTOR_BYTES
     return Sizes(
-        *window, plan.warps, plan.rows // PATCH, plan.columns // PATCH, group_rows, halo_rows, halo_columns,
-        stages, frame_bytes, stage_bytes, stages * stage_bytes, flags_offset, smem_bytes,
+        *problem.window, dtype, planes, dtype == "bf16" and planes == 1, plan.warps, plan.frames, plan.rows,
+        plan.columns, PATCH // planes, group_rows, halo_rows, halo_columns, stages, frame_bytes, stage_bytes,
+        stages * stage_bytes, flags_offset, smem_bytes,
     )  # fmt: skip
 
 
@@ -176,17 +187,24 @@ def portable(problem: Problem, device: Device) -> Plan:
 
 def _gluon_plans(problem: Problem, device: Device) -> list[Plan]:
     """List the plans that fit in shared memory, the fastest first."""
-    frames, plans = problem.window[0], []
-    if frames <= 3:
-        tiles = (Plan("mma", frames, *tile, 8, 16, device.multiprocessors) for tile in MMA_TILES)
-        plans += sorted(tiles, key=functools.partial(tile_count, replace(problem, length=1)))
-    if 3 <= frames < WGMMA_FRAMES:
-        plans.append(Plan("wgmma", WGMMA_FRAMES, PATCH, PATCH, WGMMA_FRAMES, 64, device.multiprocessors))
-    return [plan for plan in plans if sizes(problem.window, plan).smem_bytes + GLUON_BYTES <= device.shared_bytes]
+
+    def fits(plan: Plan) -> bool:
+        return sizes(problem, plan).smem_bytes + GLUON_BYTES <= device.shared_bytes
+
+    (kt, _, kx), programs, plans = problem.window, device.multiprocessors, []
+    if kt <= 3:
+        tiles = (Plan("mma", kt, *tile, 8, 16, programs) for tile in MMA_TILES[problem.size])
+        plans += sorted(filter(fits, tiles), key=functools.partial(tile_count, replace(problem, length=1)))
+    if kt >= 3 and problem.size == 64:
+        deep = (
+            Plan("wgmma", n, 2, WGMMA_QUERIES // (2 * n), 12, 4 * (kx + 3), programs) for n in WGMMA_FRAMES if n > kt
+        )
+        plans += itertools.islice(filter(fits, deep), 1)
+    return plans
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    fast = device.sm == (9, 0) and problem.native and problem.size == 64 and problem.window[2] <= MAX_KX
+    fast = device.sm == (9, 0) and problem.native and problem.size in MMA_TILES and problem.window[2] <= MAX_KX
     return [*(_gluon_plans(problem, device) if fast else ()), portable(problem, device)]
 
 

@@ -9,6 +9,7 @@ share no bank.
 from floorline.kernels.runtime.gluon import gl, jit
 
 VECTOR = gl.constexpr(128)  # bytes
+BF16 = gl.constexpr("bf16")  # the other TYPE is "f16"
 _WORDS, _FLOATS = gl.constexpr((gl.int32,) * 4), gl.constexpr((gl.float32,) * 4)
 
 
@@ -45,6 +46,25 @@ def vote_all(flag):
 def opaque(x):
     """Return a warp-uniform `x` unchanged. What follows from it is not kept in registers between loop iterations."""
     return _asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x])
+
+
+@jit
+def opaque_lane():
+    """Return the lane's index through a shuffle, so that what follows from it is not computed any earlier."""
+    return _asm("shfl.sync.bfly.b32 $0, $1, 0, 31, -1;", "=r,r", [thread_index()]) & 31
+
+
+@jit
+def scheduling_barrier(never, address):
+    """End a basic block, so that ptxas moves no work across this point. `never` is false, but only at run time."""
+    TEXT: gl.constexpr = "{ again: @$1 st.volatile.shared.b32 [$2], 0; @$1 bra.uni again; } // $0"
+    _asm(TEXT, "=r,b,r", [never, address])
+
+
+@jit
+def comment(TEXT: gl.constexpr):
+    """Emit no instruction. Branches that end in different comments are not merged."""
+    _asm("// $0 " + TEXT, "=r", [])
 
 
 @jit
@@ -85,11 +105,6 @@ def cp_async_commit():
 def cp_async_wait():
     """Wait for this thread's committed copies. Gluon's `wait_group` would add a barrier for the whole CTA."""
     _asm("cp.async.wait_group 0; // $0", "=r", [])
-
-
-@jit
-def st_shared_zero_v4(address):
-    _asm("st.shared.v4.b32 [$1], {0, 0, 0, 0}; // $0", "=r,r", [address])
 
 
 @jit
@@ -137,29 +152,21 @@ def ldmatrix_x4(address, OFFSET: gl.constexpr, TRANSPOSED: gl.constexpr):
 
 
 @jit
+def stmatrix_x4(address, words):
+    TEXT: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$1], {$2, $3, $4, $5}; // $0"
+    _asm(TEXT, "=r,r,r,r,r,r", [address, words[0], words[1], words[2], words[3]])
+
+
+@jit
 def stmatrix_x4_trans(address, words):
     TEXT: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$1], {$2, $3, $4, $5}; // $0"
     _asm(TEXT, "=r,r,r,r,r,r", [address, words[0], words[1], words[2], words[3]])
 
 
 @jit
-def ldmatrix_tile(addresses):
-    """Load a bf16 tile. Each run of eight elements of a thread is one `ldmatrix`, at the first one's address."""
-    TEXT: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
-    return gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r" + ",r" * 8, [addresses], gl.bfloat16, is_pure=False, pack=8)
-
-
-@jit
-def stmatrix_tile(addresses, tile):
-    """Store a bf16 tile. Each run of eight elements of a thread is one `stmatrix`, at the first one's address."""
-    TEXT: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$4], {$12, $13, $14, $15}; // $0 $1 $2 $3"
-    gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r" + ",r" * 12, [addresses, tile], gl.bfloat16, is_pure=False, pack=8)
-
-
-@jit
-def mma_m16n8k16(a, b, c):
+def mma_m16n8k16(a, b, c, TYPE: gl.constexpr = BF16):
     """Return a (16 x 16) times b (16 x 8) plus c, of which a thread holds 4, 2 and 4 registers."""
-    FORM: gl.constexpr = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+    FORM: gl.constexpr = "mma.sync.aligned.m16n8k16.row.col.f32." + TYPE + "." + TYPE + ".f32 "
     TEXT: gl.constexpr = FORM + "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     return _asm_x4(TEXT, "r" + ",r" * 9, [a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]], _FLOATS)
 
@@ -177,6 +184,12 @@ def cvt_bf16x2(low, high):
 
 
 @jit
+def cvt_x2(low, high, TYPE: gl.constexpr):
+    """Do `cvt_bf16x2`, for either 16-bit TYPE."""
+    return gl.inline_asm_elementwise("cvt.rn." + TYPE + "x2.f32 $0, $2, $1;", "=r,r,r", [low, high], gl.int32, True, 1)
+
+
+@jit
 def fma_bf16x2(a, b, c):
     return gl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], gl.int32, True, 1)
 
@@ -186,18 +199,6 @@ def shfl_xor(x, BIT: gl.constexpr):
     """Return the fp32 `x` of the lane whose index differs in BIT."""
     TEXT: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
     return gl.inline_asm_elementwise(TEXT, "=r,r,n", [x, BIT], gl.float32, is_pure=False, pack=1)
-
-
-@jit
-def pack_bf16x2(tile):
-    """Return each pair of bf16 values as one int32, twice. Carried round a loop as bf16, pairs are split and joined."""
-    TEXT: gl.constexpr = "mov.b32 $0, $2; mov.b32 $1, $2;"
-    return gl.inline_asm_elementwise(TEXT, "=r,=r,r", [tile], gl.int32, is_pure=True, pack=2)
-
-
-@jit
-def unpack_bf16x2(words):
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], gl.bfloat16, is_pure=True, pack=2)
 
 
 @jit
@@ -313,6 +314,12 @@ def mbarrier_arrive(address):
     """Arrive once for the warp, when all its threads have come."""
     sync_warp()
     _asm("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared.b64 _, [$1]; } // $0", "=r,r", [address])
+
+
+@jit
+def mbarrier_arrive_if(address, pred):
+    """Arrive once for each thread in which `pred` holds."""
+    _asm("@$2 mbarrier.arrive.shared.b64 _, [$1]; // $0", "=r,r,b", [address, pred])
 
 
 @jit

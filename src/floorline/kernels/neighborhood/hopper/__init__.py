@@ -1,5 +1,7 @@
 """The Gluon kernels: `mma` for windows up to three frames deep, and `wgmma` for deeper ones."""
 
+import torch
+
 from floorline.kernels.neighborhood.arguments import kernel_arguments
 from floorline.kernels.neighborhood.hopper.mma import neighborhood_mma_kernel
 from floorline.kernels.neighborhood.hopper.wgmma import neighborhood_wgmma_kernel
@@ -7,9 +9,11 @@ from floorline.kernels.neighborhood.plan import Args, Plan, Problem, Sizes, sche
 from floorline.kernels.runtime.gluon import gl
 from floorline.kernels.runtime.launch import Launch
 
+PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+
 
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
-    constants = Sizes._make(map(gl.constexpr, sizes(problem.window, plan)))
+    constants = Sizes._make(map(gl.constexpr, sizes(problem, plan, PTX_TYPES[args.q.dtype])))
     tiles = schedule(problem, plan)
     grid = (tiles.one_shot_ctas + plan.programs if tile_count(problem, plan) else 0, 1, 1)
     arguments = (*kernel_arguments(args, 1), *tiles, constants)

@@ -1,16 +1,17 @@
 # mypy: allow-untyped-defs
-"""The tile scheduler, the pipeline and the epilogue that both Gluon kernels use.
+"""The tile scheduler, the pipeline and the range checks that both Gluon kernels use.
 
 A work tile is one Y x X tile of one head, over a range of frames. Its halo is the keys that any of its queries see.
-Each consumer warp holds a patch of 4 x 4 queries. A producer warpgroup copies each frame of the halo into a stage of
-shared memory once, with `cp.async`, and runs ahead into the next work tile. Both count these frames in `kv_count`.
+Each consumer warp holds a small patch of queries. A producer warpgroup copies each frame of the halo into stages of
+shared memory once, with `cp.async`, and runs ahead into the next work tile. Both count these stages in `kv_count`.
 
     full[s]    the producer arrives when its copies have landed; the consumers wait
     empty[s]   each consumer warp arrives when it has done with the stage; the producer waits
 
-Softmax is the same whatever is subtracted from a row, and bf16 has the range of fp32. So a CTA's first pass subtracts
-nothing, and needs no maximum and no rescaling. If some row's probs then overflow or all but vanish, which takes a
-largest score outside about -55 to 80, a second pass reruns that work tile with SUBTRACT_MAX, the usual online softmax.
+Softmax is the same whatever is subtracted from a row, and bf16 has the range of fp32. So at head size 64 a bf16 kernel
+is optimistic: unless a sample of scores looks large, it subtracts nothing, and needs no maximum and no rescaling. If
+some row's probs then overflow or all but vanish, which takes a largest score outside about -55 to 80, a second pass
+reruns that work tile with the online softmax. The other kernels have only that one.
 """
 
 from typing import Any, NamedTuple
@@ -24,8 +25,10 @@ from floorline.kernels.runtime.gluon import gl, jit
 
 VARYING = (*STRIDES, "T", "Y", "X", "H", *plan.Schedule._fields)
 RERUN_FLAGS = gl.constexpr(plan.RERUN_FLAGS)
-MIN_ROW_SUM = gl.constexpr(2.0**-80)  # probs under 2^-126 become zeros, and are then under 2^-46 of their sum
-MAX_ROW_SUM = gl.constexpr(2.0**125)  # whose reciprocal is still a normal number
+LARGE_SCORE = gl.constexpr(48.0)  # in base 2; a sampled score this large makes it likely that some row is out of range
+# In a float's bits. Probs under 2^-126 become zeros, and are then under 2^-46 of a sum of 2^-80.
+LEAST_SUM = gl.constexpr(127 - 80 << 23)
+SUM_RANGE = gl.constexpr(125 + 80 << 23)  # up to 2^125, whose reciprocal is still a normal number
 
 
 class Strided(NamedTuple):
@@ -102,10 +105,10 @@ def work_at(number, params, S: gl.constexpr):
             end = start + length + (split < longer)
         else:  # a tail
             index, start = index - (number - waves + 1) * num_splits * last_wave, split_frames
-    row_tiles, column_tiles = gl.cdiv(Y, 4 * S.patches_y), gl.cdiv(X, 4 * S.patches_x)
+    row_tiles, column_tiles = gl.cdiv(Y, S.rows), gl.cdiv(X, S.columns)
     head, tile = index // (row_tiles * column_tiles), index % (row_tiles * column_tiles)
     row_tile, column_tile = grouped_tile(tile, row_tiles, column_tiles, S.group_rows)
-    y, x = row_tile * 4 * S.patches_y, column_tile * 4 * S.patches_x
+    y, x = row_tile * S.rows, column_tile * S.columns
     return WorkTile(opaque(head // H), opaque(head % H), opaque(start), opaque(end), opaque(y), opaque(x), number)
 
 
@@ -146,11 +149,15 @@ def within(offset, SIZE: gl.constexpr):
 
 
 @jit
-def partition_copy(work, params, S: gl.constexpr):
-    """Return this thread's Copy. Two warps take K and two V, alternating rows. Eight threads take a vector."""
-    thread, warp, k, v = ptx.thread_index(), ptx.warp_index(), params.k, params.v
+def partition_copy(work, k, v, S: gl.constexpr):
+    """Return this thread's Copy. Two warps take each plane, alternating rows. Eight threads take a vector.
+
+    At head size 128, `k` and `v` are one tensor, and the second plane is its second 64 channels.
+    """
+    thread, warp = ptx.thread_index(), ptx.warp_index()
     is_v = warp & 1 != 0
-    source = gl.where(is_v, frame_address(v, work, 0), frame_address(k, work, 0)) + (thread & 7) * 16
+    source = gl.where(is_v, frame_address(v, work, 0) + (S.planes - 1) * VECTOR, frame_address(k, work, 0))
+    source += (thread & 7) * 16
     stride_t = gl.where(is_v, v.stride_t, k.stride_t)
     stride_y = gl.where(is_v, v.stride_y.to(gl.int32), k.stride_y.to(gl.int32))
     # Were this known to be warp-uniform, each use would first move it out of a uniform register.
@@ -215,21 +222,53 @@ def needs_rerun(number, S: gl.constexpr):
 
 
 @jit
-def sum_in_range(row_sum):
-    return (row_sum > MIN_ROW_SUM) & (row_sum < MAX_ROW_SUM)
+def distance_in_range(row_sum):
+    """Return a number that is under SUM_RANGE only if a softmax with no maximum was accurate for this row."""
+    return row_sum.to(gl.uint32, bitcast=True) - LEAST_SUM
 
 
 @jit
-def store_patch(patch, t, work, params, S: gl.constexpr):
-    """Copy a warp's 4 x 4 outputs from shared to global memory, and flag the work tile if one is not finite."""
-    lane, probe, out = ptx.thread_index() & 31, 0, params.out
-    x = work.x + (lane >> 3)
-    target = mad_wide(frame_address(out, work, t) + (lane & 7) * 16, x, out.stride_x.to(gl.int32))
-    ptx.sync_warp()
-    for row in gl.static_range(4):
-        words = ptx.ld_shared_v4(patch + (ptx.swizzle_128b(lane >> 3, lane) ^ row % 2 * 64) + 4 * row * VECTOR)
-        valid = (work.y + row < params.Y) & (x < params.X)
-        ptx.st_global_cs_v4(mad_wide(target, work.y + row, out.stride_y.to(gl.int32)), words, valid)
-        probe = ptx.fma_bf16x2(words[0], words[1], ptx.fma_bf16x2(words[2], words[3], probe))
-    flag_out_of_range(work, (probe & 0x7F807F80) + 0x800080 & ~0x7FFF7FFF != 0, S)  # an exponent of all ones carries
-    ptx.sync_warp()
+def zeros(COUNT: gl.constexpr, DTYPE: gl.constexpr):
+    registers = ()
+    for _ in gl.static_range(COUNT):
+        registers += (gl.to_tensor(0).to(DTYPE),)
+    return registers
+
+
+@jit
+def spread_non_finite(words, probe):
+    """Return a word that is not finite if `probe` or one of four words is not. Each is a pair of bf16."""
+    return ptx.fma_bf16x2(words[0], words[1], ptx.fma_bf16x2(words[2], words[3], probe))
+
+
+@jit
+def is_non_finite(word):
+    return (word & 0x7F807F80) + 0x800080 & ~0x7FFF7FFF != 0  # an exponent of all ones carries
+
+
+@jit
+def matrix_address(buffer, lane, PART: gl.constexpr):
+    """Return a lane's `ldmatrix` or `stmatrix` address for the first or second 32 channels of eight vectors."""
+    return buffer + (ptx.swizzle_128b(lane & 7, lane >> 3) ^ 64 * PART)
+
+
+@jit
+def run_producer(produce: gl.constexpr, params, S: gl.constexpr):
+    """Call `produce` on each of this CTA's work tiles, and then on those that were flagged."""
+    kv_count = gl.to_tensor(0).to(gl.uint32)
+    for rerun in range(1 + S.optimistic):
+        for number in range(work_count(params)):
+            if rerun == 0 or needs_rerun(number, S):
+                kv_count = produce(work_at(number, params, S), kv_count, params, S)
+        ptx.cp_async_commit()
+        ptx.cp_async_wait()
+        ptx.sync_cta()
+
+
+@jit
+def allocate_shared(WARPS: gl.constexpr, S: gl.constexpr):
+    smem = gl.allocate_shared_memory(gl.int32, [S.smem_bytes // 128, 1, 32], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    # One store goes through Gluon, which otherwise sees no use of shared memory and declares none.
+    zeros = gl.zeros([1, 32], gl.int32, gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0]))
+    smem.index(S.flags_offset // 128).store(zeros)
+    return smem

@@ -1,65 +1,86 @@
 # mypy: allow-untyped-defs
-"""For deep windows: twelve warps hold the same 4 x 4 queries of twelve frames, and move on to new frames one by one.
+"""For deep windows: twelve warps hold a row of patches of 2 x 2 queries, in every frame that sees one frame of keys.
 
-A `wgmma` takes 16 rows from each of four warps and does not care which frames they are. So a window of 11 a side visits
-1.9 keys for each that it needs, where the best fixed tile of 64 queries visits 2.1, and one frame of keys serves the
-whole CTA. What a warp accumulates between frames, or past the last, is thrown away. The exponentials take nearly as
-long as the MMAs, and the two overlap only in part. The barrier table is in common.py.
+A `wgmma` takes 16 rows from each of four warps, and does not care which queries they are. A warp holds one patch in
+four frames, and three warps hold it in twelve (two in eight, if kt is under 8). So a warpgroup has two neighbouring
+patches and multiplies by their joint halo, while each warp takes the exponentials of its own patch's halo alone. At 11
+a side that is 1.55 products and 1.3 exponentials for each score that is needed.
 
-A frame's keys are ordered so that a dozen registers hold the whole mask. First come the edges: the four columns at
-either side, as 8 keys for each row. Then comes the interior, row by row, whose columns every query sees.
+A half is a warp's upper or lower 8 rows: its patch in two frames. It lives for kt + 1 frames of keys, of which each of
+its two frames masks one, and then gives way to the warp's next. Lane 4 i + j holds row i, which is frame i // 4 and the
+patch's query i % 4, and of every 8 keys the j-th pair.
+
+Keys are stored in bands of four rows, and within a band in strips of two columns, which are 8 keys. The first band has
+the rows that not every query sees, and any padding, so a few values hold the whole mask. A step is one band, of which
+both patches see all but one strip, so that their softmaxes end together.
+
+Beside the barriers of common.py, named barriers 1 to 3 make the warpgroups issue their products in turn. A warpgroup's
+own chain of steps then sets the time, so each branch in the loop over frames costs about 1%.
 
 Producer and consumers part at a plain branch: `warp_specialize` would compile the MMAs three times over, and spill.
 """
 
+# Gluon's tuples change length, and cannot be annotated.
+# mypy: disable-error-code="assignment,misc"
+
 import math
 from typing import Any, NamedTuple
 
-from floorline.kernels.neighborhood.hopper import common
-from floorline.kernels.neighborhood.hopper.common import Params, Strided, key_position, opaque_yx, within
-from floorline.kernels.neighborhood.plan import Schedule
+from floorline.kernels.neighborhood import plan
+from floorline.kernels.neighborhood.hopper import common, wgmma_ptx
+from floorline.kernels.neighborhood.hopper.common import Params, Strided, WorkTile, key_position, within
 from floorline.kernels.parts import ptx
-from floorline.kernels.parts.layouts import arange_3d
 from floorline.kernels.parts.ptx import VECTOR, mad_wide, swizzle_128b
 from floorline.kernels.parts.softmax import rounded_product, update_max
-from floorline.kernels.runtime.gluon import fence_async_shared, gl, jit, warpgroup_local_mma_wait, warpgroup_mma
+from floorline.kernels.runtime.gluon import fence_async_shared, gl, jit
 
-TILE_BYTES = gl.constexpr(64 * 128)  # 64 keys or values
-# The same registers in two views: [256, columns] for `wgmma`, and [warp, 16, columns] for all else.
-CTA_ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [16, 1], [16, 64, 16]))
-CTA_A = gl.constexpr(gl.DotOperandLayout(0, CTA_ACC.value, 2))
-WARP_ACC = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [16, 1, 1], [1, 16, 8]))
-WARP_A = gl.constexpr(gl.DotOperandLayout(0, WARP_ACC.value, 2))
+STRIP = gl.constexpr(8 * VECTOR.value)  # bytes
 
 
-class State(NamedTuple):
-    """Each warp's 16 queries and their softmax so far."""
+class Row(NamedTuple):
+    """The softmax of a thread's row of a half."""
 
-    q: Any  # as packed bf16 pairs
-    acc: Any
-    row_sum: Any  # a partial sum for each thread
-    row_max: Any  # only with SUBTRACT_MAX
+    t: Any  # its frame, from the work tile's start, and so the first frame of keys that it sees
+    row_sum: Any  # over the thread's own keys
+    row_max: Any  # only in the online softmax
+    alpha: Any  # likewise: it rescales the sums from before the last step
+
+
+class Lane(NamedTuple):
+    """Where in global memory a thread copies a half's queries from, and its outputs to."""
+
+    q: Any  # in the work tile's first frame
+    out: Any
+    frames: Any  # that it stores: none outside the grid
+
+
+class Ending(NamedTuple):
+    """A half that has seen its last keys. Its outputs are whole one step later."""
+
+    kv_frame: Any  # in which they are
+    t: Any
+    row_sum: Any
 
 
 @jit
 def _produce(work, kv_count, params, S: gl.constexpr):
-    """Copy four columns at a time. What does not change is computed once, or the producer could not keep up."""
-    INTERIOR: gl.constexpr = S.halo_columns - 8
-    offset, source, stride_t, stride_y, stride_x, first_row, column = common.partition_copy(work, params, S)
-    edges = offset + swizzle_128b(first_row * 8 + column, ptx.thread_index())
-    interior = offset + 8 * S.halo_rows * VECTOR + swizzle_128b(first_row * INTERIOR + column, ptx.thread_index())
+    """Copy two rows of a strip at a time. Up to 9 strips, their positions can stay in registers."""
+    PADDING: gl.constexpr = S.halo_rows - S.ky - 1
+    copy = common.partition_copy(work, params.k, params.v, S)
+    first = 2 * copy.row + (copy.column >> 1)  # of the rows that this thread copies, and then every fourth
+    target = copy.offset + swizzle_128b(2 * first + (copy.column & 1), ptx.thread_index())
     for kv_frame in range(work.t_end - work.t_start + S.kt - 1):
         stage = common.producer_acquire(kv_count, S)
-        frame = source + key_position(work.t_start, kv_frame, params.T, S.kt) * stride_t
-        for row in gl.static_range(0, S.halo_rows, 2):
-            line = mad_wide(frame, key_position(work.y, first_row + row, params.Y, S.ky), stride_y)
-            for i in gl.static_range(0, S.halo_columns, 4):
-                x = key_position(work.x, column + (0 if i == 0 else 4 + INTERIOR if i == 4 else i - 4), params.X, S.kx)
-                if i < 8:
-                    common.cp_async_vectors(stage + edges, 8 * row + i, mad_wide(line, x, stride_x), True)
-                else:
-                    target, vector = stage + interior, mad_wide(line, x, stride_x)
-                    common.cp_async_vectors(target, INTERIOR * row + i - 8, vector, i + column < S.halo_columns)
+        frame = copy.source + key_position(work.t_start, kv_frame, params.T, S.kt) * copy.stride_t
+        left, lines = ptx.opaque(work.x) if S.halo_columns > 18 else work.x, ()
+        for i in gl.static_range(0, S.halo_rows, 4):  # the halo's last row is stored first
+            row = i + first - 1 - PADDING if i else gl.where(first == 0, S.ky, max(first - 1 - PADDING, 0))
+            lines += (mad_wide(frame, key_position(work.y, row, params.Y, S.ky), copy.stride_y),)
+        for strip in gl.static_range(S.halo_columns // 2):
+            x = key_position(left, 2 * strip + (copy.column & 1), params.X, S.kx)
+            for band in gl.static_range(len(lines)):
+                source = mad_wide(lines[band], x, copy.stride_x)
+                ptx.cp_async_16(stage + target, (band * S.halo_columns // 2 + strip) * STRIP, source, True)
         ptx.cp_async_commit()
         ptx.cp_async_wait()
         fence_async_shared()
@@ -69,227 +90,297 @@ def _produce(work, kv_count, params, S: gl.constexpr):
 
 
 @jit
-def _warp_view(tile):
-    return gl.convert_layout(tile.reshape(16, 16, tile.shape[1]), WARP_ACC, assert_trivial=True)
+def _lane_of(patch, params, S: gl.constexpr):
+    lane, out = ptx.opaque_lane(), params.out
+    y, x = patch.y + (lane >> 4), patch.x + (lane >> 3 & 1)
+    q = common.query_address(common.frame_address(params.q, patch, patch.t_start) + (lane & 7) * 16, y, x, params)
+    target = mad_wide(common.frame_address(out, patch, patch.t_start) + (lane & 7) * 16, y, out.stride_y.to(gl.int32))
+    frames = gl.where((y < params.Y) & (x < params.X), patch.t_end - patch.t_start, 0)
+    return Lane(q, mad_wide(target, x, out.stride_x.to(gl.int32)), frames)
 
 
 @jit
-def _cta_view(tile, LAYOUT: gl.constexpr):
-    return gl.convert_layout(tile.reshape(256, tile.shape[2]), LAYOUT, assert_trivial=True)
+def _buffer(S: gl.constexpr):
+    """Return the address of the warp's 8 vectors for queries, which 8 for outputs follow, and the lane."""
+    thread = ptx.thread_index()
+    return ptx.shared_base() + S.scratch_offset + (thread >> 5) * 16 * VECTOR, thread & 31
 
 
 @jit
-def _thread_sums(tile):
-    """Add up what each thread holds of a row."""
-    return gl.sum(gl.sum(tile.reshape(tile.shape[0], 16, tile.shape[2] // 8, 4, 2), 4), 2)
+def _prefetch_q(own, t, length, params, BUFFER: gl.constexpr, S: gl.constexpr):
+    """Start copying a half's queries. Past the work tile's last frame, that one is repeated."""
+    buffer, lane = _buffer(S)
+    for i in gl.static_range(2):
+        source = own.q + min(t + i, length - 1).to(gl.uint32) * params.q.stride_t
+        common.cp_async_vectors(buffer + swizzle_128b(lane >> 3, lane), 8 * BUFFER + 4 * i, source, True)
+    ptx.cp_async_commit()
 
 
 @jit
-def _q_buffer(thread, S: gl.constexpr):
-    """Return the address at which a warp's queries arrive, and through which its outputs leave."""
-    return ptx.shared_base() + S.scratch_offset + (thread >> 5) * 16 * VECTOR
-
-
-@jit
-def _matrix_addresses(S: gl.constexpr):
-    """Return the addresses for `ldmatrix` and `stmatrix` in the warp's buffer."""
-    thread, zeros = ptx.thread_index(), gl.zeros([16, 16, 64], gl.int32, WARP_A)
-    first = _q_buffer(thread, S) + swizzle_128b(thread & 15, thread >> 4 & 1)
-    return zeros + (first ^ arange_3d(64, 2, WARP_A) // 16 * 32)
-
-
-@jit
-def _prefetch_q(t, work, params, S: gl.constexpr):
-    """Start copying the queries of frame `t`, if the work tile has it."""
-    if ptx.vote_all(t < work.t_end):
-        thread = ptx.thread_index()
-        source, column = common.frame_address(params.q, work, t) + (thread & 7) * 16, thread >> 3 & 3
-        target = _q_buffer(thread, S) + swizzle_128b(column, thread)
-        for row in gl.static_range(4):
-            query = common.query_address(source, work.y + row, work.x + column, params)
-            common.cp_async_vectors(target, 4 * row, query, True)
-        ptx.cp_async_commit()
-
-
-@jit
-def _empty_state():
-    acc = gl.zeros([16, 16, 64], gl.float32, WARP_ACC)
-    row_max = gl.full([16, 16], -math.inf, gl.float32, gl.SliceLayout(2, WARP_ACC))
-    return State(gl.zeros([16, 16, 64], gl.int32, WARP_A), acc, _thread_sums(acc), row_max)
-
-
-@jit
-def _load_q(S: gl.constexpr):
-    """Return a fresh State for the queries that were prefetched."""
+def _load_q(BUFFER: gl.constexpr, S: gl.constexpr):
+    """Return the queries that were prefetched, as a word for each 8 channels."""
     ptx.cp_async_wait()
     ptx.sync_warp()
-    empty = _empty_state()
-    return State(ptx.pack_bf16x2(ptx.ldmatrix_tile(_matrix_addresses(S))), empty.acc, empty.row_sum, empty.row_max)
+    buffer, lane = _buffer(S)
+    first = ptx.ldmatrix_x4(common.matrix_address(buffer, lane, 0), 8 * BUFFER * VECTOR, False)
+    return first + ptx.ldmatrix_x4(common.matrix_address(buffer, lane, 1), 8 * BUFFER * VECTOR, False)
 
 
 @jit
-def _kv_tile(smem, stage, STEP: gl.constexpr, IS_V: gl.constexpr, S: gl.constexpr):
-    """Return the keys or the values of a step: 64, or at the end 16 if those are enough."""
-    tile = smem.index((2 * stage + IS_V) * (S.frame_bytes // TILE_BYTES) + STEP)
-    if S.halo_rows * S.halo_columns > 64 * STEP + 16:
-        return tile
+def _new_row(t):
+    return Row(t, gl.to_tensor(0.0), gl.to_tensor(-math.inf), gl.to_tensor(1.0))
+
+
+@jit
+def _next_half(t, S: gl.constexpr):
+    """Return the first frame of the warp's half that ends after the one at `t`."""
+    return t + gl.where(t & 2 == 0, 2, S.frames - 2)
+
+
+@jit
+def _last_kv_frame(t, length, S: gl.constexpr):
+    return ptx.opaque(gl.where(t < length, min(t + 1, length - 1) + S.kt - 1, -1))
+
+
+@jit
+def _stage_outputs(sums, row_sum, HALF: gl.constexpr, S: gl.constexpr):
+    """Normalise a half's outputs into shared memory, and return zeros."""
+    buffer, lane = _buffer(S)
+    factor = ptx.rcp_approx(row_sum)
+    for i in gl.static_range(2):
+        words = ()
+        for j in gl.static_range(8 * i, 8 * i + 8, 2):
+            words += (ptx.cvt_x2(sums[j] * factor, sums[j + 1] * factor, S.dtype),)
+        ptx.stmatrix_x4(common.matrix_address(buffer + 8 * VECTOR, lane, i), words)
+    ptx.comment(HALF)  # merging the two halves' branches would cost 100 moves
+    return common.zeros(16, gl.float32)
+
+
+@jit
+def _store(acc, ending, own, work, params, ONLINE: gl.constexpr, S: gl.constexpr):
+    """Store a half's outputs, prefetch the queries that the other half takes next, and return `acc` without them."""
+    upper, lower, probe = _half_of(acc, 0), _half_of(acc, 1), 0
+    if ending.t & 2 == 0:
+        upper = _stage_outputs(upper, ending.row_sum, "upper", S)
     else:
-        return tile.slice(0, 16)
+        lower = _stage_outputs(lower, ending.row_sum, "lower", S)
+    ptx.sync_warp()
+    _prefetch_q(own, _next_half(ending.t, S) + S.frames, work.t_end - work.t_start, params, 0, S)
+    buffer, lane = _buffer(S)
+    for i in gl.static_range(2):
+        words = ptx.ld_shared_v4(buffer + (swizzle_128b(lane >> 3, lane) ^ 64 * i) + (8 + 4 * i) * VECTOR)
+        target = own.out + (ending.t + i).to(gl.uint32) * params.out.stride_t
+        ptx.st_global_cs_v4(target, words, ending.t + i < own.frames)
+        probe = common.spread_non_finite(words, probe)
+    if not ONLINE:
+        out_of_range = common.distance_in_range(ending.row_sum) >= common.SUM_RANGE
+        common.flag_out_of_range(work, out_of_range | common.is_non_finite(probe), S)
+    return _interleave(upper, lower, 2)
 
 
 @jit
-def _issue_qk(q, smem, stage, STEP: gl.constexpr, S: gl.constexpr):
-    k = _kv_tile(smem, stage, STEP, 0, S).permute((1, 0))
-    KEYS: gl.constexpr = k.shape[1]
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [16, 1], [16, KEYS, 16])
-    q = gl.convert_layout(q, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
-    return warpgroup_mma(q, k, gl.zeros([256, KEYS], gl.float32, LAYOUT), use_acc=False, is_async=True)
+def _interleave(upper, lower, RUN: gl.constexpr):
+    """Return the halves' registers as `wgmma` orders them: RUN of the upper's, RUN of the lower's, and so on."""
+    both = ()
+    for i in gl.static_range(0, len(upper), RUN):
+        both += upper[i : i + RUN] + lower[i : i + RUN]
+    return both
 
 
 @jit
-def _mask(scores, lane, STEP: gl.constexpr, S: gl.constexpr):
-    """Return which scores count, and which registers are live: those with a score that counts in some lane.
+def _half_of(result, HALF: gl.constexpr):
+    own = ()
+    for i in gl.static_range(2 * HALF, len(result), 4):
+        own += result[i : i + 2]
+    return own
 
-    Whatever does not depend on `lane` is a constant for each register. The terms after `|` add nothing, but let the
-    compiler see that most registers need no test of their row.
+
+@jit
+def _sees(live, lane, EDGE: gl.constexpr, COLUMN: gl.constexpr, S: gl.constexpr):
+    """Return whether a lane's query sees its key in a COLUMN of the patch's halo, in the first band if EDGE."""
+    y, x, row = lane >> 3 & 1, lane >> 2 & 1, lane & 3
+    if EDGE:  # the halo's last row, its first, and then two that are padding or that every query sees
+        live &= (row != y) & (row < 2 if S.halo_rows > S.ky + 1 else True)
+    if COLUMN == 0 or S.kx == COLUMN:
+        live &= x == (COLUMN != 0)
+    return live
+
+
+@jit
+def _softmax(row, scores, kv_frame, lane, scale, RIGHT: gl.constexpr, EDGE: gl.constexpr, ONLINE: gl.constexpr, S):
+    """Return the Row after a band, and a word of probs for each strip.
+
+    The patch is the RIGHT or the left of its warpgroup's two, and so does not see the first or the last strip.
     """
-    INTERIOR: gl.constexpr = S.halo_columns - 8
-    query, key = arange_3d(16, 1, WARP_ACC), arange_3d(scores.shape[2], 2, WARP_ACC)
-    top, octet = query // 8 * 2, 8 * STEP + key // 8  # the first row of the register's queries, and its 8 keys
-    y, x, pair = lane >> 4, lane >> 2 & 3, (lane & 3) * 2  # the lane's query, and the first of its two keys
-    row, inner = octet - top, (octet - S.halo_rows) * 8 - top * INTERIOR  # both from that first row
-    in_edges = within(row - y, S.ky) | within(row - 1, S.ky - 1)
-    in_edges &= within(pair + gl.where(pair < 4, 0, INTERIOR) + key % 2 - x, S.kx)
-    in_interior = within(inner + pair - y * INTERIOR, S.ky * INTERIOR)
-    in_interior |= (inner >= INTERIOR) & (inner + 8 <= S.ky * INTERIOR)
-    live = gl.where(octet < S.halo_rows, within(row, S.ky + 1), within(inner + 7, (S.ky + 1) * INTERIOR + 7))
-    return gl.where(octet < S.halo_rows, in_edges, in_interior), live
+    t, row_sum, row_max, alpha = row
+    masked, probs, live = (), (), within(kv_frame - t, S.kt)
+    for column in gl.static_range(S.kx + 1):
+        score, seen = scores[2 * RIGHT + column], _sees(live, lane, EDGE, column, S)
+        if ONLINE:
+            masked += (gl.where(seen, rounded_product(score, scale), -math.inf),)
+        else:
+            masked += (gl.fma(score, scale, gl.where(seen, 0.0, -math.inf)),)
+    if ONLINE:
+        largest = row_max
+        for i in gl.static_range(len(masked)):
+            largest = gl.maximum(largest, masked[i])
+        largest = gl.maximum(largest, ptx.shfl_xor(largest, 1))
+        row_max, shift, alpha = update_max(row_max, gl.maximum(largest, ptx.shfl_xor(largest, 2)))
+        row_sum *= alpha
+    for i in gl.static_range(0, len(masked), 2):
+        even, odd = masked[i : i + 2]
+        even, odd = (gl.exp2(even - shift), gl.exp2(odd - shift)) if ONLINE else (gl.exp2(even), gl.exp2(odd))
+        probs += (ptx.cvt_x2(even, odd, S.dtype),)
+        row_sum += even + odd
+    unseen = common.zeros(1, gl.int32)
+    return Row(t, row_sum, row_max, alpha), unseen + probs if RIGHT else probs + unseen
 
 
 @jit
-def _exp_and_sum(scores, row_sum, live):
-    """Return probs and the new row_sum. For registers that are not `live`, the compiler drops exp2 and x + -0."""
-    minus_zero = gl.full(scores.shape, -(2**31), gl.int32, scores.type.layout).to(gl.float32, bitcast=True)
-    probs = gl.where(live, gl.exp2(scores), minus_zero)
-    return probs.to(gl.bfloat16), row_sum + gl.convert_layout(_thread_sums(probs), row_sum.type.layout, True)
+def _softmax_step(upper, lower, scores, kv_frame, right, lane, scale, EDGE: gl.constexpr, ONLINE: gl.constexpr, S):
+    """Return both halves' Rows and probs. Whether the patch is the right one is known only at run time."""
+    if right:
+        upper, upper_probs = _softmax(upper, _half_of(scores, 0), kv_frame, lane, scale, 1, EDGE, ONLINE, S)
+        lower, lower_probs = _softmax(lower, _half_of(scores, 1), kv_frame, lane, scale, 1, EDGE, ONLINE, S)
+    else:
+        upper, upper_probs = _softmax(upper, _half_of(scores, 0), kv_frame, lane, scale, 0, EDGE, ONLINE, S)
+        lower, lower_probs = _softmax(lower, _half_of(scores, 1), kv_frame, lane, scale, 0, EDGE, ONLINE, S)
+    return upper, lower, _interleave(upper_probs, lower_probs, 1)
 
 
 @jit
-def _softmax_step(scores, row_sum, lane, scale, STEP: gl.constexpr, S: gl.constexpr):
-    scores = _warp_view(scores)
-    mask, live = _mask(scores, lane, STEP, S)
-    bias = gl.where(mask, gl.zeros_like(scores), -math.inf)
-    return _exp_and_sum(gl.fma(scores, gl.full_like(scores, scale), bias), row_sum, live)
+def _rescale(acc, upper, lower):
+    scaled = ()
+    for i in gl.static_range(len(acc)):
+        scaled += (acc[i] * (lower if i & 2 else upper),)
+    return scaled
 
 
 @jit
-def _attend(state, smem, stage, lane, never, scale, S: gl.constexpr):
-    """Attend to one frame of keys, 64 at a step. A short step of 16 at the end is done along with the first.
+def _keys(first_keys, slot, BAND: gl.constexpr, S: gl.constexpr):
+    """Return the descriptor of a band of a stage, given that of the first stage's first. It counts in 16 bytes."""
+    return first_keys + slot * (S.stage_bytes // 16) + BAND * S.halo_columns // 2 * STRIP // 16
 
-    The next QK is issued before a step's PV, which then runs beside the next softmax and is not waited for.
-    ptxas would put off sums that nothing waits for, and spill their terms. So a store that `never` happens takes them.
+
+@jit
+def _issue_pv(acc, probs, keys, DEFER: gl.constexpr, S: gl.constexpr):
+    """Multiply a band's probs by its values, two strips at a time, and return the sums and any probs that are left.
+
+    An odd last strip goes with the one before it, whose probs are then zeros. With DEFER it is left, to lead the next
+    band's probs and go with that band's first strip.
     """
-    STEPS: gl.constexpr = (S.halo_rows * S.halo_columns + 47) // 64
-    SHORT: gl.constexpr = S.halo_rows * S.halo_columns > 64 * STEPS
-    q, acc, row_sum = _cta_view(ptx.unpack_bf16x2(state.q), CTA_A), _cta_view(state.acc, CTA_ACC), state.row_sum
-    if SHORT:
-        short = _issue_qk(q, smem, stage, STEPS, S)
-    pending = _issue_qk(q, smem, stage, 0, S)
-    if SHORT:
-        short_probs, row_sum = _softmax_step(warpgroup_local_mma_wait(1, [short]), row_sum, lane, scale, STEPS, S)
-    for step in gl.static_range(STEPS):
-        scores = warpgroup_local_mma_wait(1 + (step == 1 and SHORT) if step else 0, [pending])
-        probs, row_sum = _softmax_step(scores, row_sum, lane, scale, step, S)
-        ptx.st_shared_b32(ptx.shared_base(), row_sum, never)
-        if step + 1 < STEPS:
-            pending = _issue_qk(q, smem, stage, step + 1, S)
-        acc = warpgroup_mma(_cta_view(probs, CTA_A), _kv_tile(smem, stage, step, 1, S), acc, is_async=True)
-        if step == 0 and SHORT:
-            v = _kv_tile(smem, stage, STEPS, 1, S)
-            acc = warpgroup_mma(_cta_view(short_probs, CTA_A), v, acc, is_async=True)
-    return State(state.q, _warp_view(warpgroup_local_mma_wait(0, [acc])), row_sum, state.row_max)
+    STRIPS: gl.constexpr = (S.kx + 3) // 2
+    LEADING: gl.constexpr = len(probs) // 2 - STRIPS
+    GAP: gl.constexpr = (S.halo_columns // 2 - STRIPS + 1) * STRIP
+    if LEADING:
+        acc, probs = wgmma_ptx.pv(acc, probs[:4], keys, S.frame_bytes - GAP, GAP, S.dtype), probs[4:]
+    PAIRED: gl.constexpr = len(probs) // 4 * 4
+    acc = wgmma_ptx.pv(acc, probs[:PAIRED], keys, S.frame_bytes + LEADING * STRIP, STRIP, S.dtype)
+    probs = probs[PAIRED:]
+    if len(probs) and not DEFER:
+        last, probs = common.zeros(2, gl.int32) + probs, ()
+        if S.halo_rows == 4:  # or ptxas, which writes the zeros late, serialises every product
+            wgmma_ptx.fence()
+        acc = wgmma_ptx.pv(acc, last, keys, S.frame_bytes + (STRIPS - 2) * STRIP, STRIP, S.dtype)
+    wgmma_ptx.commit()
+    return acc, probs
 
 
 @jit
-def _attend_subtracting_max(state, smem, stage, lane, never, scale, S: gl.constexpr):
-    q = _cta_view(ptx.unpack_bf16x2(state.q), CTA_A)
-    acc, row_sum, row_max = state.acc, state.row_sum, state.row_max
-    for step in gl.static_range((S.halo_rows * S.halo_columns + 63) // 64):
-        scores = _warp_view(warpgroup_local_mma_wait(0, [_issue_qk(q, smem, stage, step, S)]))
-        mask, live = _mask(scores, lane, step, S)
-        scores = gl.where(mask & live, rounded_product(scores, scale), -math.inf)
-        row_max, shift, alpha = update_max(row_max, gl.max(scores, 2))
-        row_sum *= gl.convert_layout(alpha, gl.SliceLayout(2, row_sum.type.layout), assert_trivial=True)[:, :, None]
-        probs, row_sum = _exp_and_sum(scores - shift[:, :, None], row_sum, True)
-        acc *= alpha[:, :, None]
-        ptx.st_shared_b32(ptx.shared_base(), row_sum, never)
-        v = _kv_tile(smem, stage, step, 1, S)
-        acc = warpgroup_mma(_cta_view(probs, CTA_A), v, _cta_view(acc, CTA_ACC), is_async=True)
-        acc = _warp_view(warpgroup_local_mma_wait(0, [acc]))
-    return State(state.q, acc, row_sum, row_max)
-
-
-@jit
-def _epilogue(state, t, work, params, S: gl.constexpr):
-    row_sum = gl.sum(state.row_sum, 2)
-    factor = gl.convert_layout(ptx.rcp_approx(row_sum), gl.SliceLayout(2, WARP_ACC), assert_trivial=True)
-    ptx.stmatrix_tile(_matrix_addresses(S), gl.convert_layout((state.acc * factor[:, :, None]).to(gl.bfloat16), WARP_A))
-    common.flag_out_of_range(work, ~common.sum_in_range(row_sum), S)
-    common.store_patch(_q_buffer(ptx.thread_index(), S), t, work, params, S)
-
-
-@jit
-def _consume(work, kv_count, order, smem, params, SUBTRACT_MAX: gl.constexpr, S: gl.constexpr):
-    """Take every twelfth frame of a work tile in each warp. This warpgroup is the `order`-th to begin."""
-    lane = ptx.thread_index() & 31
-    length, lead = work.t_end - work.t_start, 4 * order
-    t = work.t_start + lead + (ptx.warp_index() & 3)
-    _prefetch_q(t, work, params, S)
-    state = _empty_state()
-    # Some warp of the four needs the frames of keys from `lead` to `stop`.
-    latest = length - 1 - lead
-    stop = gl.where(latest < 0, 0, lead + latest // S.warps * S.warps + min(latest % S.warps, 3) + S.kt)
+def _consume(work, kv_count, params, ONLINE: gl.constexpr, S: gl.constexpr):
+    """Issue each step's QK with the PV of the step before, which then runs beside the softmax, across frames too."""
+    BANDS: gl.constexpr = S.halo_rows // 4
+    warp, lane, length = ptx.warp_index(), ptx.opaque_lane(), work.t_end - work.t_start
+    number, t = 4 * warp // S.frames, ptx.opaque(4 * warp % S.frames)  # of the warp's patch, and its first frame
+    left = ptx.opaque(4 * (warp & ~3) // S.frames)  # the first of the warpgroup's two patches
+    right, turn, next_turn = ptx.vote_all(number > left), 1 + (warp >> 2), 1 + ((warp >> 2) + 1) % 3
+    patch = WorkTile(work.batch, work.head, work.t_start, work.t_end, work.y, work.x + 2 * number, work.number)
+    own = _lane_of(patch, params, S)
+    for i in gl.static_range(2):
+        _prefetch_q(own, t + 2 * i, length, params, i, S)
+    upper_q, lower_q = _load_q(0, S), _load_q(1, S)
+    ptx.sync_warp()
+    _prefetch_q(own, t + S.frames, length, params, 0, S)
+    upper, lower = _new_row(t + (lane >> 4)), _new_row(t + 2 + (lane >> 4))
+    acc, probs = common.zeros(32, gl.float32), common.zeros(S.kx + 3, gl.int32)
+    ends, ending = _last_kv_frame(t, length, S), Ending(gl.to_tensor(-1), t, gl.to_tensor(0.0))
+    # The stage and its phase are counted, since dividing kv_count would lengthen the chain by 3%.
+    slot, phase = (kv_count % S.stages).to(gl.int32), (kv_count // S.stages & 1).to(gl.int32)
+    first_keys, barriers = wgmma_ptx.descriptor(ptx.shared_base() + left * STRIP), common.full_barrier(0, S)
+    keys, empty, releases = _keys(first_keys, slot, BANDS - 1, S), common.full_barrier(0, S), gl.to_tensor(False)
     for kv_frame in range(length + S.kt - 1):
-        if ptx.vote_all((work.t_start + kv_frame == t) & (t < work.t_end)):
-            state = _load_q(S)
-        common.consumer_wait(kv_count, S)
-        busy = (kv_frame >= lead) & (kv_frame < stop)
-        if S.kt + 3 < S.warps:
-            busy &= (kv_frame - lead) % S.warps < S.kt + 3
-        if ptx.vote_all(busy):
-            stage = (kv_count % S.stages).to(gl.int32)
-            if SUBTRACT_MAX:
-                state = _attend_subtracting_max(state, smem, stage, lane, params.T == 0, params.scale, S)
+        ptx.mbarrier_wait(barriers + 16 * slot, phase)
+        for band in gl.static_range(BANDS):
+            keys_before, keys = keys, _keys(first_keys, slot, band, S)
+            ptx.named_barrier_sync(turn, 256)
+            wgmma_ptx.fence()
+            scores = wgmma_ptx.qk(_interleave(upper_q, lower_q, 1), keys, 4 * (S.kx + 3), S.dtype)
+            wgmma_ptx.commit()
+            # Probs that are left over cannot be rescaled, nor cheaply be carried into the next frame.
+            acc, left_over = _issue_pv(acc, probs, keys_before, band == 1 and BANDS > 2 and not ONLINE, S)
+            ptx.named_barrier_arrive(next_turn, 256)
+            upper, lower, probs = _softmax_step(
+                upper, lower, wgmma_ptx.wait(1, scores), kv_frame, right, lane, params.scale, band == 0, ONLINE, S
+            )
+            probs = left_over + probs
+            if ONLINE or band == 0 or band == BANDS - 1:
+                acc = wgmma_ptx.wait(0, acc)
+            if band == 0:  # the frame before is done
+                ptx.mbarrier_arrive_if(empty, releases)
+                if kv_frame == ending.kv_frame:
+                    acc = _store(acc, ending, own, work, params, ONLINE, S)
+            if ONLINE:
+                acc = _rescale(acc, upper.alpha, lower.alpha)
+        if kv_frame == ends:  # the half at frame t gives way
+            q, row_sum = _load_q(0, S), gl.where(t & 2 == 0, upper.row_sum, lower.row_sum)
+            row_sum += ptx.shfl_xor(row_sum, 1)
+            ending = Ending(kv_frame + 1, t, row_sum + ptx.shfl_xor(row_sum, 2))
+            if t & 2 == 0:
+                upper_q, upper = q, _new_row(upper.t + S.frames)
             else:
-                state = _attend(state, smem, stage, lane, params.T == 0, params.scale, S)
-        common.consumer_release(kv_count, S)
-        if ptx.vote_all((work.t_start + kv_frame == t + S.kt - 1) & (t < work.t_end)):
-            _epilogue(state, t, opaque_yx(work), params, S)
-            t += S.warps
-            _prefetch_q(t, opaque_yx(work), params, S)  # the warp now idles for a frame or more
-        kv_count += 1
-    return kv_count
+                lower_q, lower = q, _new_row(lower.t + S.frames)
+            t = _next_half(t, S)
+            ends = _last_kv_frame(t, length, S)
+        empty, releases, wraps = barriers + 16 * slot + 8, lane == 0, slot == S.stages - 1
+        slot, phase = gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
+    wgmma_ptx.fence()
+    acc = wgmma_ptx.wait(0, _issue_pv(acc, probs, keys, False, S)[0])
+    ptx.mbarrier_arrive_if(empty, releases)
+    if ending.kv_frame == length + S.kt - 1:
+        _store(acc, ending, own, work, params, ONLINE, S)
+    ptx.cp_async_wait()
+    ptx.sync_warp()
+    return kv_count + length + S.kt - 1
 
 
 @jit
-def _run_pass(kv_count, smem, params, PRODUCER: gl.constexpr, SUBTRACT_MAX: gl.constexpr, S: gl.constexpr):
-    order = ptx.warp_index() >> 2
-    for number in range(common.work_count(params)):
-        if not SUBTRACT_MAX or common.needs_rerun(number, S):
-            work = common.work_at(number, params, S)
-            if PRODUCER:
-                kv_count = _produce(work, kv_count, params, S)
-            else:
-                kv_count = _consume(work, kv_count, order, smem, params, SUBTRACT_MAX, S)
-                order = (order + 2 * gl.cdiv(work.t_end - work.t_start, 4)) % 3  # the first to end begins the next
-    return kv_count
+def _scores_are_small(params):
+    """Guess from 32 scores whether the softmax can do without a maximum. Every warp of a CTA takes the same ones."""
+    lane, scores = ptx.thread_index() & 31, 0
+    sample = WorkTile(0, lane % params.H, 0, 0, gl.program_id(0) % params.Y, lane % params.X, 0)
+    q = common.frame_address(params.q, sample, 0) + sample.y * params.q.stride_y + sample.x * params.q.stride_x
+    k = common.frame_address(params.k, sample, 1) + sample.y * params.k.stride_y + sample.x * params.k.stride_x
+    for i in gl.static_range(0, VECTOR, 4):
+        words = (q + i).to(gl.pointer_type(gl.int32)), (k + i).to(gl.pointer_type(gl.int32))
+        scores = ptx.fma_bf16x2(gl.load(words[0]), gl.load(words[1]), scores)
+    score = (scores << 16).to(gl.float32, bitcast=True) + (scores >> 16 << 16).to(gl.float32, bitcast=True)
+    return ptx.vote_all((score * params.scale).abs() < common.LARGE_SCORE)
 
 
 @jit
-def _run_both_passes(smem, params, PRODUCER: gl.constexpr, S: gl.constexpr):
-    kv_count = _run_pass(gl.to_tensor(0).to(gl.uint32), smem, params, PRODUCER, False, S)
-    ptx.sync_cta()
-    _run_pass(kv_count, smem, params, PRODUCER, True, S)
+def _consumer(params, S: gl.constexpr):
+    kv_count, first = gl.to_tensor(0).to(gl.uint32), gl.to_tensor(0)
+    if ptx.vote_all(ptx.warp_index() >= 8):  # the first warpgroup has the first turn
+        ptx.named_barrier_arrive(1, 256)
+    if S.optimistic:
+        first = gl.where(_scores_are_small(params), common.work_count(params), 0)
+        for number in range(first):
+            kv_count = _consume(common.work_at(number, params, S), kv_count, params, False, S)
+    for rerun in range(1 + S.optimistic):
+        for number in range(gl.where(rerun == 0, first, 0), common.work_count(params)):
+            if rerun == 0 or common.needs_rerun(number, S):
+                kv_count = _consume(common.work_at(number, params, S), kv_count, params, True, S)
+        ptx.sync_cta()
 
 
 @jit(do_not_specialize=common.VARYING)
@@ -301,22 +392,18 @@ def neighborhood_wgmma_kernel(
     o_b: gl.int64, o_t: gl.int64, o_y: gl.int64, o_x: gl.int64, o_h: gl.int64,
     T, Y, X, H, scale, one_shot_ctas, waves, last_wave, num_splits, split_frames, S: gl.constexpr,
 ):  # fmt: skip
-    TILES: gl.constexpr = S.smem_bytes // TILE_BYTES
-    smem = gl.allocate_shared_memory(gl.bfloat16, [TILES, 64, 64], gl.NVMMASharedLayout(128, 16, 2))
+    smem = common.allocate_shared(S.warps + 4, S)
     params = Params(
         Strided(q, q_b, q_t, q_y, q_x, q_h), Strided(k, k_b, k_t, k_y, k_x, k_h),
         Strided(v, v_b, v_t, v_y, v_x, v_h), Strided(out, o_b, o_t, o_y, o_x, o_h),
-        T, Y, X, H, scale, Schedule(one_shot_ctas, waves, last_wave, num_splits, split_frames),
+        T, Y, X, H, scale, plan.Schedule(one_shot_ctas, waves, last_wave, num_splits, split_frames),
     )  # fmt: skip
     common.init_flags_and_barriers(4, S)
-    thread = ptx.thread_index()
-    for offset in range(0, S.stages * S.stage_bytes, TILE_BYTES):  # what follows the halo's last key must not be NaN
-        ptx.st_shared_zero_v4(ptx.shared_base() + offset + 16 * thread)
-    fence_async_shared()
     ptx.sync_cta()
-    if ptx.vote_all(thread >= 32 * S.warps):
+    if ptx.vote_all(ptx.thread_index() >= 32 * S.warps):
         ptx.setmaxnreg_dec(32)
-        _run_both_passes(smem, params, True, S)
+        common.run_producer(_produce, params, S)
     else:
         ptx.setmaxnreg_inc(160)
-        _run_both_passes(smem, params, False, S)
+        _consumer(params, S)
+    smem._keep_alive()
