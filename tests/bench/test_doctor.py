@@ -51,4 +51,4 @@ def test_it_says_once_how_to_get_each_missing_peer(monkeypatch, capsys):
     _print(machine | {"versions": {}, "cache_dir": "", "implementations": {}, "peers": peers})
     printed = capsys.readouterr().out
     for package in ("fla-core", "sglang", "humming-kernels", "sgl-flash-mla", "natten"):
-        assert printed.count(f" {package}==") == 1
+        assert printed.count(f"tools/setup_peers.sh {package}\n") == 1

@@ -53,7 +53,7 @@ def test_a_file_that_winners_cannot_be_added_to_is_kept(tmp_path, monkeypatch, t
 
 def test_every_family_has_shapes_to_tune():
     counts = Counter(each.builtin.signature.family for each in tune.tuning_tasks([], []))
-    assert counts.keys() == set(registry.FAMILIES)
+    assert counts.keys() == set(registry.FAMILIES) - {"moe"}  # whose definitions are all in the model set
     assert (counts["gdn_decode"], counts["gemm"], counts["attention"]) == (7, 3 * 7 + 43, 56)
 
 
