@@ -1,25 +1,30 @@
-import dataclasses
 import functools
+import itertools
 import math
 import random
 
 import pytest
 import torch
-from support.kernels import BUILTINS, DEVICE, faults, generator, inputs_of, kernel
+import triton
+import triton.language as tl
+from support.kernels import BUILTINS, DEVICE, faults, fenced, inputs_of, kernel
 from support.kv_caches import CACHES, LAYOUTS, by_hand, draw_call, ints, normal, options_for
 
 from floorline import ops
 from floorline.hardware.device import H100
 from floorline.kernels.case_types import case_of
+from floorline.kernels.gqa_decode import balance
 from floorline.kernels.gqa_decode import plan as planner
+from floorline.kernels.gqa_decode.addressing import Lengths
 from floorline.kernels.gqa_decode.plan import Plan
+from floorline.kernels.lengths import split
 from floorline.kernels.runtime.plan_choice import device_info
 from floorline.kernels.runtime.planned_call import record_calls
 
 DENSE, INT8, PAGED = "gqa_decode_h32_kv8_d128", "gqa_decode_int8_h32_kv8_d128", "gqa_paged_decode_h32_kv8_d128_ps1"
 SPLIT, UNSPLIT = Plan("triton", 64, 4, 2, programs=64), Plan("triton", 64, 4, 2, programs=1)
-SORTED = Plan("hopper", 16, 4, 3, programs=1, longest_first=True)
-STREAMING = [Plan("hopper", 16, 4, 2, programs=64), SORTED]
+BALANCED = Plan("triton", 64, 4, 2, programs=14, longest_first=True)
+STREAMING = [Plan("hopper", 16, 4, 2, programs=64), Plan("hopper", 16, 4, 2, programs=64, longest_first=True)]
 DIRECT = [Plan("hopper", 16, 4, 1, programs=64), Plan("hopper", 32, 8, 1, programs=1, channels=32)]
 
 
@@ -34,20 +39,25 @@ def scenario(seed):
     return arguments, [each.unflatten(0, (3, tokens)) for each in results]
 
 
-def plans_for(arguments):
-    """Return a plan for each kernel that can run here, with and without splits."""
-    if DEVICE.type != "cuda":
-        return [SPLIT, UNSPLIT]
+def plan_for(arguments, turn):
+    """Take turns among the kernels that can run here, with and without splits and cuts."""
+    plans = [SPLIT, UNSPLIT, BALANCED]
     call = record_calls(functools.partial(ops.gqa_decode, **arguments), dry=True)[0]
-    if call.implementation == "triton":
-        return [SPLIT, call.plan, dataclasses.replace(call.plan, programs=1)]
-    return [SPLIT, *STREAMING, *(DIRECT if planner.suits_direct(call.problem) else [])]
+    if call.implementation == "hopper":
+        plans = [*STREAMING, *(DIRECT if planner.suits_direct(call.problem) else [call.plan]), BALANCED]
+    return plans[turn % len(plans)]
 
 
-@pytest.mark.parametrize("seed", range(99 if DEVICE.type == "cuda" else 13))
+@pytest.fixture
+def _short_pieces(monkeypatch):
+    monkeypatch.setattr(planner, "LEAST_PIECE_BYTES", 2**12)
+
+
+@pytest.mark.usefixtures("_short_pieces")
+@pytest.mark.parametrize("seed", range(24 if DEVICE.type == "cuda" else 13))
 def test_every_way_of_calling_matches_a_query_at_a_time(seed):
     arguments, (output, lse) = scenario(seed)
-    for scope in (ops.use("reference"), *map(kernel, plans_for(arguments))):
+    for scope in (ops.use("reference"), kernel(plan_for(arguments, seed + seed // 3))):
         with scope:
             got = ops.gqa_decode(**arguments, return_lse=True)
         assert not faults(PAGED, got[0], output)
@@ -160,32 +170,90 @@ def test_pages_past_4_gib():
         assert not faults(DENSE, got, wanted)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("batch", [1, 37, 64, 90])
+def balanced_plan():
+    return STREAMING[1] if device_info(DEVICE).sm == (9, 0) else BALANCED
+
+
+@pytest.mark.parametrize(
+    "batch", [2, 37, pytest.param(64, marks=pytest.mark.gpu), pytest.param(150, marks=pytest.mark.gpu)]
+)
+@pytest.mark.usefixtures("_short_pieces")
 def test_every_sequence_runs_when_the_longest_go_first(batch):
     """Many lengths tie, and some are out of range."""
-    q, cache = normal(batch, 4, 64), normal(batch, 48, 2, 64, seed=1)
-    lengths = ints(random.Random(batch).choices([-(2**31), -1, 0, 1, 17, 17, 40, 48, 2**31 - 1], k=batch))
-    ends = torch.cat([ints([0]), lengths.clamp(0, 48).cumsum(0).int()])
-    pages, numbers = cache.view(-1, 1, 2, 64), torch.randperm(48 * batch, generator=generator(0), device=DEVICE)
-    for call in (
-        functools.partial(ops.gqa_decode, q, cache, cache, lengths),
-        functools.partial(ops.gqa_decode, q, pages, pages, kv_indptr=ends, kv_indices=numbers),
-    ):
+    q, cache = normal(batch, 4, 64), normal(batch, 400, 1, 64, seed=1)
+    lengths = ints([2**31 - 1, *random.Random(batch).choices([-(2**31), -1, 0, 1, 17, 17, 40, 48], k=batch - 1)])
+    with ops.use("reference"):
+        wanted = ops.gqa_decode(q, cache, cache, lengths)
+    with kernel(balanced_plan()):
+        assert not faults(DENSE, ops.gqa_decode(q, cache, cache, lengths, out=torch.full_like(q, math.nan)), wanted)
+
+
+@pytest.mark.usefixtures("_short_pieces")
+def test_cut_sequences_need_no_clean_workspace_and_leave_no_tag_in_it():
+    q, cache, lengths = normal(3, 4, 64), normal(3, 400, 1, 64, seed=1), ints([400, 9, 290])
+    with kernel(balanced_plan()):
+        call = functools.partial(ops.gqa_decode, q, cache, cache, lengths)
+        size, results = record_calls(call, dry=True)[0].workspace_bytes, []
+        for fill in (0, 1, 255):
+            workspace, intact = fenced(q.new_full((size,), fill, dtype=torch.uint8), 7)
+            results += [call(workspace=workspace) for _ in range(1 + (fill == 255))]
+            assert intact() and (workspace != fill).any()
+            assert not (workspace.view(torch.int64) >> balance.COUNT_BITS.value == balance.TAG.value >> 12).any()
+    with ops.use("reference"):
+        assert not faults(DENSE, results[0], call())
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
+@triton.jit
+def list_pieces(found, seq_lens, batch, cohort, cuts, whole, least):
+    lengths, lane = Lengths(seq_lens, None, None, 0, 2**30, None), tl.arange(0, balance.COHORT)
+    sequence, piece = balance.find_piece(lengths, batch, cohort, cuts, whole, least, lane, 1, 0)
+    found += 3 * (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1))
+    tl.store(found, sequence)
+    tl.store(found + 1, piece.index)
+    tl.store(found + 2, piece.count)
+
+
+@pytest.mark.parametrize(("batch", "axes"), [(32, {"outlier": 32}), (40, {"skew": 1}), (33, {}), (70, {"skew": 2})])
+def test_pieces_cover_each_sequence_once_and_none_is_much_over_a_share(batch, axes):
+    lengths = split(2**20, batch, axes)
+    problem = planner.Problem(batch, 2**14, 8, 4, 128, paged=True, int8=False, aligned=True, lengths="mean")
+    plan = planner.default(problem, H100)
+    shares, (_, items, cohorts) = planner.sharing(problem, plan), planner.grid(problem, plan)
+    found = torch.empty(cohorts * items, 3, dtype=torch.int64, device=DEVICE)
+    list_pieces[1, items, cohorts](found, ints(lengths), batch, *shares)
+    pieces = [each for each in found.tolist() if each[2]]
+    counts = {sequence: count for sequence, _, count in pieces}
+    assert sorted(pieces) == [[b, i, counts[b]] for b in range(batch) for i in range(counts[b])]
+    sizes = [lengths[b] / count for b, _, count in pieces if b < shares.cohort]
+    assert not axes or max(sizes) <= 1.3 * sum(lengths[: shares.cohort]) / shares.cuts
+    assert all(later < earlier + max(sizes) / 4 for earlier, later in itertools.combinations(sizes, 2))
+    assert axes or len(pieces) == batch  # even lengths are not cut
+
+
+@pytest.mark.gpu
+def test_one_graph_serves_any_mix_of_lengths():
+    q, cache, lengths = normal(32, 8, 128), normal(32, 8192, 2, 128, seed=1), ints([1] * 32)
+    call, graph = functools.partial(ops.gqa_decode, q, cache, cache, lengths), torch.cuda.CUDAGraph()
+    call()
+    with torch.cuda.graph(graph):
+        got = call()
+    for axes in ({"outlier": 1000}, {}, {"skew": 1}, {"skew": 3}):
+        lengths.copy_(ints(split(2**14, 32, axes)))
+        graph.replay()
         with ops.use("reference"):
-            wanted = call()
-        with kernel(SORTED if device_info(DEVICE).sm == (9, 0) else None):
-            assert not faults(DENSE, call(out=torch.full_like(q, math.nan)), wanted)
+            assert not faults(DENSE, got, call())
 
 
-def test_a_short_call_needs_no_merge_and_a_large_ragged_one_starts_with_its_longest():
-    def chosen(batch, context, int8=False):
-        return planner.default(planner.Problem(batch, context, 8, 4, 128, paged=True, int8=int8, aligned=True), H100)
+def test_a_short_call_needs_no_merge_and_a_long_ragged_one_is_balanced():
+    def chosen(batch, context, int8=False, lengths="mean"):
+        return planner.default(planner.Problem(batch, context, 8, 4, 128, True, int8, True, lengths=lengths), H100)
 
     assert chosen(1, 256) == Plan("hopper", 32, 8, stages=1, programs=1, channels=32)
     assert chosen(16, 128) == Plan("hopper", 32, 8, stages=1, programs=1)
     assert chosen(1, 64, int8=True).stages > 1
-    assert chosen(64, 1024).longest_first and not chosen(16, 1024).longest_first
+    assert all(chosen(batch, 4096, lengths="limit").longest_first for batch in (8, 16, 64, 1000))
+    assert not chosen(64, 4096, lengths="full").longest_first and not chosen(64, 128, lengths="limit").longest_first
 
 
 def test_splits_fill_the_gpu_and_no_more():

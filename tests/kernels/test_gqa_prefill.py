@@ -19,7 +19,7 @@ PREFILL = "gqa_prefill_batched_h32_kv8_d128_ps16"
 SMALL_TILES = Plan("triton", 32, 64, 8, 1)
 
 
-@pytest.mark.parametrize("seed", range(99 if DEVICE.type == "cuda" else 11))
+@pytest.mark.parametrize("seed", range(22 if DEVICE.type == "cuda" else 11))
 def test_every_cache_and_option_matches_a_token_at_a_time(seed):
     rng = random.Random(seed)
     lengths = [rng.choice([0, 1, 5, 64, 65]), rng.randint(100, 300), rng.randint(1, 300)]

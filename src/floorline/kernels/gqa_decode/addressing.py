@@ -14,18 +14,30 @@ import torch
 import triton
 import triton.language as tl
 
-from floorline.kernels.gqa_decode.plan import Args, Problem, tile_rows
+from floorline.kernels.gqa_decode.plan import Args, Plan, Problem, sharing, split_count, tile_rows
 from floorline.kernels.kv_int8.quant_math import largest, saturate
 from floorline.kernels.parts.softmax import LOG2_E, split_range
 from floorline.kernels.parts.split_kv import SplitMerge, store_result
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
-VARYING = ("table_stride", "lse_stride", "capacity", "num_pages", "window", "scale_block")  # not specialised on
+# Not specialised on.
+VARYING = ("table_stride", "lse_stride", "capacity", "num_pages", "window", "scale_block", "batch", "cohort", "cuts")
 ROUNDING = tl.constexpr(1 / 32)  # how far codes and rounded probs may lift a mean above its values, as a share of it
 # Over an INT8 cache probs are multiplied by 2^-32, so that 2^31 of bf16's largest values add up within fp32.
 HEADROOM_BITS = tl.constexpr(32)
 HEADROOM = tl.constexpr(2.0**-HEADROOM_BITS.value)
+
+
+class Lengths(NamedTuple):
+    """All that decides which keys each sequence's queries see."""
+
+    seq_lens: Any
+    kv_indptr: Any
+    first_key: Any
+    table_stride: Any
+    capacity: Any
+    window: Any
 
 
 class KVRange(NamedTuple):
@@ -84,27 +96,33 @@ def visible_range(sequence, oldest_query, end, window, first_key):
 
 
 @triton.jit
-def kv_bounds(
-    sequence, seq_lens, kv_indptr, first_key, table_stride, capacity, window, workspace,
-    TOKENS: tl.constexpr, PAGE: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
-    """Return the sequence's offset in the page table, its length, its first visible key, and this split's range.
+def key_range(lengths, sequence, TOKENS: tl.constexpr, PAGE: tl.constexpr):
+    """Return a sequence's offset in the page table, and the range of keys that its newest TOKENS tokens see."""
+    offset, length = sequence_bounds(
+        sequence, lengths.seq_lens, lengths.kv_indptr, lengths.table_stride, lengths.capacity, PAGE
+    )
+    first, length = visible_range(sequence, length - TOKENS, length, lengths.window, lengths.first_key)
+    return offset, first, length
 
-    Without a `workspace` there is one split, and no division.
-    """
-    offset, length = sequence_bounds(sequence, seq_lens, kv_indptr, table_stride, capacity, PAGE)
-    first, length = visible_range(sequence, length - TOKENS, length, window, first_key)
+
+@triton.jit
+def even_split(first, length, workspace, STEP: tl.constexpr):
+    """Return the keys of split `program_id(1)`. Without a `workspace` there is one split, and no division."""
     if workspace is None:
-        low, high = first // STEP * STEP, length
+        return first // STEP * STEP, length
     else:
-        low, high = split_range(first, length, tl.program_id(1), tl.num_programs(1), STEP)
-    return offset, length, first, low, high
+        return split_range(first, length, tl.program_id(1), tl.num_programs(1), STEP)
+
+
+@triton.jit
+def is_inside(kv, position):
+    return (position.to(tl.uint32) >= kv.first.to(tl.uint32)) & (position < kv.end)
 
 
 @triton.jit
 def page_of(kv, position, PAGE: tl.constexpr, otherwise=-1):
     """Return the page of each position, or a negative number outside the range `kv`."""
-    inside = (position.to(tl.uint32) >= kv.first.to(tl.uint32)) & (position < kv.end)
+    inside = is_inside(kv, position)
     if kv.page_table is None:
         return tl.where(inside, kv.sequence.to(tl.int32), -1)
     else:
@@ -112,9 +130,9 @@ def page_of(kv, position, PAGE: tl.constexpr, otherwise=-1):
 
 
 @triton.jit
-def scale_page_of(kv, position, PAGE: tl.constexpr):
-    """Return the page that holds the scales of a step from `position`, which may lie before the window."""
-    return page_of(KVRange(kv.page_table, kv.sequence, 0 * kv.end, kv.end), position, PAGE)
+def run_page_of(kv, position, PAGE: tl.constexpr, otherwise=-1):
+    """Return the page of a run of keys, and of their scales, from `position`, which may lie before the range `kv`."""
+    return page_of(KVRange(kv.page_table, kv.sequence, 0 * kv.end, kv.end), position, PAGE, otherwise)
 
 
 @triton.jit
@@ -150,10 +168,10 @@ def scaled_scores(products, scale, softcap):
 
 
 @triton.jit
-def load_sink(sink, row, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr):
+def load_sink(sink, row, split, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr):
     """Return each row's sink in base 2, or -inf in all splits but the first."""
     _, _, token, head = tile_coords(row, ROWS, KV_HEADS, GROUP, TOKENS)
-    return tl.load(sink + head, (token < TOKENS) & (tl.program_id(1) == 0), -math.inf).to(tl.float32) * LOG2_E
+    return tl.load(sink + head, (token < TOKENS) & (split == 0), -math.inf).to(tl.float32) * LOG2_E
 
 
 @triton.jit
@@ -201,32 +219,43 @@ def _scale_strides(scale: TensorMeta | None) -> tuple[int, ...]:
     return 0, 0, scale.strides[0] if scale and math.prod(scale.shape) > 1 else 0
 
 
+def lengths_of(args: Args, batch: int) -> Lengths:
+    table, page_size = args.page_table, args.k_cache.shape[1]
+    capacity = args.kv_indices.shape[0] if args.kv_indices else page_size * (table.shape[1] if table else 1)
+    table_stride = table.strides[0] if table else capacity // max(1, batch)  # with `kv_indptr`, the mean
+    return Lengths(args.seq_lens, args.kv_indptr, args.first_key, table_stride, capacity, args.window)
+
+
 def cache_arguments(args: Args, batch: int) -> tuple[Any, ...]:
     """Return the parameters from `k_cache` to `PAGE`, with which every kernel over a KV cache starts."""
     k, v, k_scale, table = args.k_cache, args.v_cache, args.k_scale, args.page_table
     if k.dtype == torch.float8_e4m3fn:  # Triton refuses even a pointer to FP8 on SM80
         k, v = (dataclasses.replace(cache, dtype=torch.uint8) for cache in (k, v))
     (num_pages, page_size, kv_heads, size), numbers = k.shape, table or args.kv_indices
-    capacity = args.kv_indices.shape[0] if args.kv_indices else page_size * (table.shape[1] if table else 1)
-    table_stride = table.strides[0] if table else capacity // max(1, batch)  # with `kv_indptr`, the mean
+    lengths = lengths_of(args, batch)
     # The tokens that share scales, or 0 if all do.
     scale_block = ceil_div(page_size, max(1, k_scale.shape[1])) if k_scale and len(k_scale.shape) == 4 else 0
     return (
         *(k, v, k_scale, args.v_scale, args.seq_lens, numbers, args.kv_indptr, args.first_key, args.dropped, args.sink),
         *(*k.strides[:3], *v.strides[:3], *_scale_strides(k_scale), *_scale_strides(args.v_scale)),
-        *(table_stride, capacity, num_pages, args.window, scale_block),
+        *(lengths.table_stride, lengths.capacity, num_pages, args.window, scale_block),
         (size**-0.5 if args.sm_scale is None else float(args.sm_scale)) * LOG2_E.value,
         None if args.softcap is None else float(args.softcap) * LOG2_E.value,
         *(kv_heads, args.q.shape[-2] // kv_heads, size, page_size if numbers else 0),
     )
 
 
-def arguments(problem: Problem, args: Args, num_splits: int) -> tuple[Any, ...]:
-    """Return the decode kernels' parameters from `k_cache` to `ROWS`."""
-    q = args.q
+def arguments(problem: Problem, plan: Plan, args: Args) -> tuple[Any, ...]:
+    """Return the decode kernels' parameters from `k_cache` to `KEYS`."""
+    q, num_splits = args.q, split_count(problem, plan)
     return (
         *cache_arguments(args, q.shape[0]),
-        *(q, args.output, args.lse, args.workspace if num_splits > 1 else None),
+        *(q, args.output, args.lse, args.workspace if num_splits > 1 or plan.longest_first else None),
         *(q.strides[0], q.strides[1], q.strides[-2], args.output.strides[0], args.lse.strides[0] if args.lse else 0),
-        *(q.shape[1] if len(q.shape) == 4 else 1, lse_unit(args), tile_rows(problem)),
+        *(q.shape[1] if len(q.shape) == 4 else 1, lse_unit(args), tile_rows(problem), plan.keys),
     )
+
+
+def sharing_arguments(problem: Problem, plan: Plan) -> tuple[Any, ...]:
+    """Return the parameters from `batch` to `least`, which are None unless the plan balances the batch."""
+    return (problem.length, *sharing(problem, plan)) if plan.longest_first else (None,) * 5

@@ -56,12 +56,14 @@ def gqa_decode(
         return_lse: also return the scores' log-sum-exp, fp32, shaped like q without D.
         lse_base2: give that in base 2, as FlashInfer does.
         out: `output`, or `(output, lse)`, to write into. Only their first dimension may be strided.
-        workspace: uint8 scratch memory, in place of allocating it. Small batches use some to split their keys.
+        workspace: uint8 scratch memory, in place of allocating it. Calls that split their keys use some, and it
+            may hold anything.
         first_key: [B]. A sequence's keys before this one are hidden and never read, as left padding needs.
         softcap: the scaled scores s become `softcap * tanh(s / softcap)`. The sink is not capped.
 
     A query that sees no key gets zeros, and an `lse` of -inf (or its sink). Index tensors are int32 or int64. Inputs
     may have any strides but the last, so a cache stored as [B, Hkv, capacity, D] goes in as `cache.transpose(1, 2)`.
+    The lengths are read on the device alone, where the keys are shared among the SMs: one CUDA graph serves any mix.
     """
     output, lse = (None, None) if out is None else split_out(out, 2)
     inputs = (q, k_cache, v_cache, seq_lens, k_scale, v_scale, page_table, kv_indptr, kv_indices, sink, dropped)
@@ -82,7 +84,8 @@ def _problem(args: plan.Args) -> plan.Problem:
     batch, (_, _, kv_heads, size), dtype = args.q.shape[0], args.k_cache.shape, args.k_cache.dtype
     sizes = (batch, checks.expected_context(args, batch), kv_heads, math.prod(args.q.shape[1:-1]) // kv_heads, size)
     paged = bool(checks.page_numbers(args))
-    return plan.Problem(*sizes, paged, dtype == torch.int8, checks.is_aligned(args), fp8=dtype == checks.FP8)
+    lengths = "mean" if args.kv_indptr else "limit" if args.seq_lens or args.first_key else "full"
+    return plan.Problem(*sizes, paged, dtype == torch.int8, checks.is_aligned(args), dtype == checks.FP8, lengths)
 
 
 def _selftest(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
@@ -95,10 +98,12 @@ def _selftest(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
     codes, scale = (30 * cache).clamp(-128, 127).to(torch.int8), scale.sigmoid() / 20
     lengths, pages = torch.tensor([77, 8000], device=device), cache.view(-1, 16, 2, 64)
     table = torch.randperm(len(pages), generator=generator, device=device).view(2, -1)
+    floats, one = pages.to(checks.FP8), torch.ones(1, device=device)
     return lambda: (
         gqa_decode(q, cache, cache.flip(1), lengths),
         gqa_decode(q, codes, codes.flip(1), lengths, k_scale=scale, v_scale=scale),
         gqa_decode(q, pages, pages.flip(1), lengths, page_table=table, window=999),
+        gqa_decode(q, floats, floats, lengths, page_table=table, k_scale=one, v_scale=one, softcap=9.0),
     )
 
 

@@ -72,7 +72,7 @@ def _fa3(ahead: bool, inputs: Inputs) -> Prepared:
     capacity = k.shape[1] * (1 if table is None else table.shape[1])
     reset = _in_turn(fill_table, on_new_inputs(inputs, lambda: q.copy_(inputs["q"])) if k.dtype == FP8 else None)
 
-    def setting(num_splits: int, pack_gqa: bool) -> Prepared:
+    def setting(num_splits: int, pack_gqa: bool | None) -> Prepared:
         options = {"cache_seqlens": lengths, "cu_seqlens_q": starts, "max_seqlen_q": longest, "causal": True}
         options |= {"num_splits": num_splits, "pack_gqa": pack_gqa}
         if ahead:
@@ -84,8 +84,9 @@ def _fa3(ahead: bool, inputs: Inputs) -> Prepared:
         call = functools.partial(flash_attn_with_kvcache, q, k, v, **options)
         return Prepared(lambda: call()[:2], reset, finish_by_head if paged else lambda returned: returned[0])
 
+    packings = (True, None if ahead else False)  # where it packs unasked, a schedule made for no packing is wrong
     splits = (0, 1, 4, 32) if tokens <= 512 else (0, 1)
-    return fastest(functools.partial(setting, *each) for each in itertools.product(splits, (True, False)))
+    return fastest(functools.partial(setting, *each) for each in itertools.product(splits, packings))
 
 
 def flashinfer_plan(wrapper: Any, inputs: Inputs, *leading: Tensor, **options: Any) -> Prepared:

@@ -1,26 +1,33 @@
 """Choosing a kernel, a step and a number of splits.
 
 Decode attention reads each key and value once, so a plan's job is to keep enough loads in flight on every SM. A
-program takes one KV head of one sequence, and the keys are split among several programs until the GPU is full. A call
-of a few hundred keys waits on latency instead, and gets the kernel with the fewest instructions.
+program takes one KV head of one sequence. In a small batch, every sequence is split among several programs until the
+GPU is full. In a larger one whose lengths are on the device, the programs cut the long sequences themselves. A call of
+a few hundred keys waits on latency instead, and gets the kernel with the fewest instructions.
 """
 
+import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from floorline.hardware.device import Device
-from floorline.kernels.planning import ceil_div
+from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.arguments import Arguments, T
 
 MAX_HEAD_SIZE = 256
 MAX_TOKENS = 8
 MAX_SPLITS = 128
+MAX_COHORT = 64  # sequences whose lengths a program compares
+MAX_SPLIT_BATCH = 16  # sequences that are few enough for every one to be split as if it were the longest
 SCALE_BLOCK = 64  # scales may change at multiples of this many tokens, so no step over an INT8 cache is longer
 
 # Measured on an H100.
 SHARE_BYTES_PER_US = 24_000  # of each SM, when all stream
 SM_BYTES_PER_US = 72_000  # of one SM alone
-SM_INT8_BYTES_PER_US = 36_000  # unpacking is then the limit
+SM_CODE_BYTES_PER_US = 36_000  # unpacking is then the limit
 MERGE_US = 1.7
+LEAST_PIECE_BYTES = 2**17  # streaming them takes an SM about as long as merging the pieces does
+SATURATING_SMS = 70  # that together draw all of the memory's bandwidth; over 8-bit codes, half as many again
 
 
 class Args(Arguments[T]):
@@ -56,6 +63,13 @@ class Problem:
     int8: bool
     aligned: bool  # the addresses and strides of the caches and their scales are divisible by 16
     fp8: bool = False
+    # "full" if each sequence has `context` keys. Else only the device knows, and that is their "limit" or "mean".
+    lengths: str = "full"
+
+    @property
+    def coded(self) -> bool:
+        """Whether the cache holds 8-bit codes."""
+        return self.int8 or self.fp8
 
 
 @dataclass(frozen=True)
@@ -66,24 +80,93 @@ class Plan:
     stages: int  # 1 stands for the direct kernel, where that suits
     programs: int  # keys are split until there are about this many
     channels: int = MAX_HEAD_SIZE  # of the values, that a program of the direct kernel takes
-    longest_first: bool = False  # of the sequences, in the streaming kernel
+    longest_first: bool = False  # the device cuts long sequences into pieces, which start by size; see balance.py
+
+
+class Sharing(NamedTuple):
+    """How a `longest_first` plan cuts a batch."""
+
+    cohort: int  # sequences that are balanced together
+    cuts: int  # their keys, divided by this, make a usual piece
+    whole: float  # nothing is cut or sorted unless a sequence has this fraction of their keys, and `least` more
+    least: float  # keys of a usual piece
 
 
 def tile_rows(problem: Problem) -> int:
     return 8 if problem.rows <= 8 or problem.head_size > 128 else 16
 
 
+def _tiles(problem: Problem) -> int:
+    return problem.kv_heads * ceil_div(problem.rows, tile_rows(problem))
+
+
 def unsplit_programs(problem: Problem) -> int:
-    return problem.length * problem.kv_heads * ceil_div(problem.rows, tile_rows(problem))
+    return problem.length * _tiles(problem)
+
+
+def _key_bytes(problem: Problem) -> int:
+    return 2 * problem.head_size * (1 if problem.coded else 2)
+
+
+def sharing(problem: Problem, plan: Plan) -> Sharing:
+    cohort = ceil_div(problem.length, ceil_div(problem.length, MAX_COHORT)) if problem.length else 1
+    programs, tiles = max(unsplit_programs(problem), 1), _tiles(problem)
+    cuts, means = plan.programs // tiles, 1.25  # in several waves, even slightly uneven lengths gain from being sorted
+    if programs < 2 * SATURATING_SMS:  # with an SM to itself, a program can stream more than its share
+        means = programs / SATURATING_SMS / (1.5 if problem.coded else 1)
+        if 2 * programs <= plan.programs:  # even lengths may be cut too, and must not spill into a second wave
+            cuts = min(plan.programs // programs, MAX_SPLITS // cohort) * cohort
+        else:
+            means = max(means, 1.25)
+    return Sharing(cohort, max(1, min(cuts, MAX_SPLITS)), means / cohort, LEAST_PIECE_BYTES / _key_bytes(problem))
 
 
 def split_count(problem: Problem, plan: Plan) -> int:
+    """Count the splits of every sequence, which a second kernel merges."""
+    if plan.longest_first:
+        return 1
     step = plan.keys * (plan.warps if plan.implementation == "hopper" else 1)
     return max(1, min(plan.programs // max(1, unsplit_programs(problem)), problem.context // step, MAX_SPLITS))
 
 
+def grid(problem: Problem, plan: Plan) -> tuple[int, int, int]:
+    if not plan.longest_first:
+        return unsplit_programs(problem), split_count(problem, plan), 1
+    shares = sharing(problem, plan)
+    return _tiles(problem), shares.cohort + shares.cuts, ceil_div(problem.length, shares.cohort)
+
+
 def suits_direct(problem: Problem) -> bool:
-    return not problem.int8 and problem.rows <= 8 and problem.head_size <= 128
+    return not problem.coded and problem.rows <= 8 and problem.head_size <= 128
+
+
+def _splitting_pays(problem: Problem, device: Device) -> bool:
+    """Compare the two times. An SM alone streams three times its share, so a third of the SMs is as good as all."""
+    program_bytes = problem.context * _key_bytes(problem)
+    alone_us = program_bytes / (SM_CODE_BYTES_PER_US if problem.coded else SM_BYTES_PER_US)
+    together_us = program_bytes * unsplit_programs(problem) / (SHARE_BYTES_PER_US * device.multiprocessors)
+    return together_us + MERGE_US < alone_us
+
+
+def _balancing_pays(problem: Problem, device: Device) -> bool:
+    """Return whether one long sequence could cost much more than looking for it does, which is half a microsecond."""
+    programs, sms = unsplit_programs(problem), device.multiprocessors
+    if problem.lengths == "full" or not 1 < problem.length <= MAX_COHORT * (2**16 - 1):  # the grid's limit
+        return False
+    if problem.length <= MAX_SPLIT_BATCH and programs <= sms // 3:
+        return False
+    # A mean bounds no sequence. But one wave of short ones takes under 10 us, where that half would be felt.
+    unbounded = problem.lengths == "mean" and not sms // 3 < programs <= sms
+    return unbounded or problem.context * _key_bytes(problem) >= 4 * LEAST_PIECE_BYTES
+
+
+def _split_programs(problem: Problem, device: Device) -> int:
+    """Fill the GPU and, if one of a few sequences may hold nearly all the keys, give each enough of it."""
+    sms = device.multiprocessors
+    if problem.lengths == "full" or problem.length > MAX_SPLIT_BATCH:
+        return sms
+    each = sms if problem.context * _key_bytes(problem) >= 2**21 else sms // 2
+    return min(max(problem.length * each, sms), 6 * sms)
 
 
 def portable(problem: Problem, device: Device) -> Plan:
@@ -91,21 +174,26 @@ def portable(problem: Problem, device: Device) -> Plan:
         return Plan("triton", SCALE_BLOCK if problem.int8 else 1024, 1, 1, 1)
     keys = 32 if problem.head_size > 128 else 64
     # Unaligned vectors load an element at a time, each with an address of its own in registers.
-    return Plan("triton", keys if problem.aligned else max(16, keys // 4), 4, 2, 4 * device.multiprocessors)
-
-
-def _splitting_pays(problem: Problem, device: Device) -> bool:
-    """Compare the two times. An SM alone streams three times its share, so a third of the SMs is as good as all."""
-    program_bytes = 2 * problem.context * problem.head_size * (1 if problem.int8 else 2)
-    alone_us = program_bytes / (SM_INT8_BYTES_PER_US if problem.int8 else SM_BYTES_PER_US)
-    together_us = program_bytes * unsplit_programs(problem) / (SHARE_BYTES_PER_US * device.multiprocessors)
-    return together_us + MERGE_US < alone_us
+    plan = Plan("triton", keys if problem.aligned else max(16, keys // 4), 4, 2, 4 * device.multiprocessors)
+    return replace(plan, longest_first=_balancing_pays(problem, device))
 
 
 def _streaming(problem: Problem, warps: int, stages: int, programs: int) -> Plan:
     """Plan the streaming kernel. Wider heads and more queries leave room for fewer keys and warps."""
-    keys = 32 if problem.int8 and problem.head_size * tile_rows(problem) <= 1024 else 16
+    keys = 32 if problem.coded and problem.head_size * tile_rows(problem) <= 1024 else 16
     return Plan("hopper", keys, min(warps, 4) if problem.head_size > 128 else warps, stages, programs)
+
+
+def _balanced(problem: Problem, device: Device) -> Plan:
+    programs, sms = unsplit_programs(problem), device.multiprocessors
+    if programs <= sms or problem.head_size > 128:
+        return replace(_streaming(problem, 8, 2, sms), longest_first=True)
+    # Two stages leave room for three programs on an SM, which suits short ones, or a batch that is then one wave.
+    stages = 2 if problem.int8 or problem.context < 512 or 2 * sms < programs <= 3 * sms else 3
+    # Finer pieces even out the end of a long call, and cost a shorter one more merges than that is worth.
+    long = problem.context * _key_bytes(problem) >= 2**20 and problem.length <= MAX_COHORT and not problem.coded
+    plan = replace(_streaming(problem, 4, stages, (3 if long else 2) * sms), longest_first=True)
+    return replace(plan, keys=32) if problem.head_size * tile_rows(problem) <= 512 else plan
 
 
 def _direct(problem: Problem, device: Device) -> Plan | None:
@@ -124,34 +212,44 @@ def _direct(problem: Problem, device: Device) -> Plan | None:
 
 
 def default(problem: Problem, device: Device) -> Plan:
-    if problem.fp8 or not (device.sm == (9, 0) and problem.aligned and problem.head_size in (64, 128, 256)):
+    if not (device.sm == (9, 0) and problem.aligned and problem.head_size in (64, 128, 256)):
         return portable(problem, device)
     if direct := _direct(problem, device):
         return direct
     waves = unsplit_programs(problem) / device.multiprocessors
+    if _balancing_pays(problem, device):
+        return _balanced(problem, device)
     if _splitting_pays(problem, device):
-        return _streaming(problem, 4, 2, device.multiprocessors)
-    if waves > 2 and problem.paged and problem.context >= 512:
-        return replace(_streaming(problem, 4, 2 if problem.int8 and waves > 3 else 3, 1), longest_first=True)
+        return _streaming(problem, 4, 2, _split_programs(problem, device))
     if waves > 1:
         return _streaming(problem, 2 if waves > 3 and not problem.paged else 4, 2 if waves > 3 else 3, 1)
     if problem.context > 64 and (waves < 0.75 or problem.paged):  # an SM has more than its share to stream
-        return _streaming(problem, 8, 3 if problem.paged and not problem.int8 else 2, 1)
-    return _streaming(problem, 4, 3 if problem.int8 else 2, 1)
+        return _streaming(problem, 8, 3 if problem.paged and not problem.coded else 2, 1)
+    return _streaming(problem, 4, 3 if problem.coded else 2, 1)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
     if (first := default(problem, device)).implementation == "triton":
         return [replace(first, programs=waves * device.multiprocessors) for waves in (4, 2, 8)]
-    others = [(4, 2, device.multiprocessors), (4, 3, device.multiprocessors), (8, 2, 1), (2, 2, first.programs)]
-    return list(dict.fromkeys([first, *(_streaming(problem, *each) for each in others)]))
+    sms = device.multiprocessors
+    others = [(4, 2, sms), (4, 3, sms), (8, 2, sms if first.longest_first else 1), (2, 2, first.programs)]
+    plans = (replace(_streaming(problem, *each), longest_first=first.longest_first) for each in others)
+    return list(dict.fromkeys([first, *plans]))
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
     """Make room for the fp32 result, and the log-sum-exp's two terms, of each split of each query."""
+    if plan.longest_first:  # a counter and a tile for each program
+        rows = 4 if problem.rows <= 4 and plan.implementation == "hopper" else tile_rows(problem)
+        return math.prod(grid(problem, plan)) * (16 + 4 * rows * (max(16, next_power_of_2(problem.head_size)) + 2))
     splits, words = split_count(problem, plan), 2 * ceil_div(problem.head_size, 2) + 2
     return 4 * problem.length * problem.kv_heads * problem.rows * splits * words if splits > 1 else 0
 
 
 def longest_with_workspace(problem: Problem, device: Device) -> int:
     return 8 * device.multiprocessors
+
+
+def other_lengths(problem: Problem) -> list[Problem]:
+    """Add to a warm-up every small batch, since with many KV heads a plan may hold for only a few sizes."""
+    return [replace(problem, length=length) for length in range(2, 32)] if problem.length == 1 else []

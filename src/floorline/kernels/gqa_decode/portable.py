@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from floorline.kernels.gqa_decode import addressing
-from floorline.kernels.gqa_decode.addressing import KVRange, is_valid, page_of, page_offset, tile_coords
-from floorline.kernels.gqa_decode.plan import Args, Plan, Problem, split_count, unsplit_programs
+from floorline.kernels.gqa_decode import addressing, balance
+from floorline.kernels.gqa_decode.addressing import KVRange, Lengths, is_valid, page_of, page_offset, tile_coords
+from floorline.kernels.gqa_decode.plan import Args, Plan, Problem, grid, split_count
 from floorline.kernels.parts.addressing import load_vectors
 from floorline.kernels.parts.convert import decode_e4m3
-from floorline.kernels.parts.softmax import finalize, update_max
+from floorline.kernels.parts.softmax import finalize, split_range, update_max
 from floorline.kernels.planning import next_power_of_2
 from floorline.kernels.runtime.launch import Launch
 
@@ -71,7 +71,7 @@ def attend_keys(
         k = _load_keys(keys, page, offset, kv_head, valid, q_tile.dtype, SIZE, PADDED)
         v = _load_keys(values, page, offset, kv_head, valid, q_tile.dtype, SIZE, PADDED)
         if INT8:
-            scale_page = addressing.scale_page_of(kv, tl.cast(start, tl.int32), PAGE).to(tl.int64)
+            scale_page = addressing.run_page_of(kv, tl.cast(start, tl.int32), PAGE).to(tl.int64)
             block = (page_offset(tl.cast(start, tl.int32), PAGE) // max(scale_block, 1)).to(tl.int64)
             # Scales for the whole cache apply even if this step's first page is not valid.
             scaled = (is_valid(scale_page, num_pages) | (scale_block == 0)) & (channel < SIZE)
@@ -106,12 +106,22 @@ def gqa_decode_kernel(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     q, output, lse, workspace, q_b, q_t, q_h, o_b, lse_stride,
     TOKENS: tl.constexpr, LSE_UNIT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PADDED: tl.constexpr,
+    batch, cohort, cuts, whole, least,
 ):  # fmt: skip
-    row = tl.arange(0, ROWS)
+    """Attend to one split of a sequence or, given a `batch`, to the piece that `balance` finds."""
+    row, lengths = tl.arange(0, ROWS), Lengths(seq_lens, kv_indptr, first_key, table_stride, capacity, window)
     sequence, kv_head, token, head = tile_coords(row, ROWS, KV_HEADS, GROUP, TOKENS)
-    table_offset, length, first, low, high = addressing.kv_bounds(
-        sequence, seq_lens, kv_indptr, first_key, table_stride, capacity, window, workspace, TOKENS, PAGE, KEYS
-    )
+    if batch is not None:
+        lane = tl.arange(0, balance.COHORT)
+        sequence, piece = balance.find_piece(lengths, batch, cohort, cuts, whole, least, lane, TOKENS, PAGE)
+        if piece.count == 0:
+            return
+        balance.tag_counter(workspace, piece, ROWS, PADDED)
+    table_offset, first, length = addressing.key_range(lengths, sequence, TOKENS, PAGE)
+    if batch is None:
+        low, high = addressing.even_split(first, length, workspace, KEYS)
+    else:
+        low, high = split_range(first, length, piece.index, piece.count, KEYS)
     q += sequence * q_b + token.to(tl.int64) * q_t + head.to(tl.int64) * q_h
     acc, row_max, row_sum = attend_keys(
         load_vectors(q, token < TOKENS, SIZE, PADDED), length - TOKENS + token,
@@ -121,18 +131,24 @@ def gqa_decode_kernel(
         0 if dropped is None else tl.load(dropped + sequence), num_pages, window, scale_block, scale, softcap,
         SIZE, PAGE, KEYS,
     )  # fmt: skip
-    row_sink = None if sink is None else addressing.load_sink(sink, row, ROWS, KV_HEADS, GROUP, TOKENS)
+    split, channel = tl.program_id(1) if batch is None else piece.index, tl.arange(0, PADDED)
+    row_sink = None if sink is None else addressing.load_sink(sink, row, split, ROWS, KV_HEADS, GROUP, TOKENS)
     row_lse, factor = finalize(row_max, row_sum, row_sink)
-    addressing.store_tile(
-        acc * factor[:, None], row_lse, sequence, row, tl.arange(0, PADDED), output, o_b, lse, lse_stride, workspace,
-        ROWS, KV_HEADS, GROUP, TOKENS, SIZE, LSE_UNIT,
-    )  # fmt: skip
+    done, result = True, acc * factor[:, None]
+    if batch is not None:
+        done, result, row_lse = balance.merge_if_last(
+            workspace, piece, result, row_lse, row, channel, token < TOKENS, 2
+        )
+    if done:
+        addressing.store_tile(
+            result, row_lse, sequence, row, channel, output, o_b, lse, lse_stride, workspace if batch is None else None,
+            ROWS, KV_HEADS, GROUP, TOKENS, SIZE, LSE_UNIT,
+        )  # fmt: skip
 
 
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
-    num_splits = split_count(problem, plan)
-    padded = max(16, next_power_of_2(problem.head_size))
-    arguments = (*addressing.arguments(problem, args, num_splits), plan.keys, padded)
+    padded, num_splits = max(16, next_power_of_2(problem.head_size)), split_count(problem, plan)
+    arguments = (*addressing.arguments(problem, plan, args), padded, *addressing.sharing_arguments(problem, plan))
     options = {"num_warps": plan.warps, "num_stages": plan.stages}
-    attend = Launch(gqa_decode_kernel, (unsplit_programs(problem), num_splits, 1), arguments, options)
+    attend = Launch(gqa_decode_kernel, grid(problem, plan), arguments, options)
     return [attend, addressing.split_merge(problem, args, num_splits).launch()] if num_splits > 1 else [attend]

@@ -1,5 +1,6 @@
 """Llama 3.1 8B's attention over a paged, a contiguous and an INT8 cache: shapes, cost and tolerance."""
 
+import itertools
 from dataclasses import replace
 
 from floorline.kernels.gqa_decode.plan import SCALE_BLOCK, Problem
@@ -54,7 +55,8 @@ def flops(keys: int, queries: int, head_dim: int) -> int:
 def _problems(n: Axes, paged: bool, int8: bool, fp8: bool = False) -> list[Problem]:
     keys = n["kv_len"] if "kv_len" in n else ceil_div(n["num_kv_indices"], max(n["batch_size"], 1)) * n["page_size"]
     sizes = (next_power_of_2(keys), n["num_kv_heads"], n["num_qo_heads"] // max(n["num_kv_heads"], 1), n["head_dim"])
-    return [Problem(n["batch_size"], *sizes, paged, int8, aligned, fp8) for aligned in (True, False)]
+    layouts = itertools.product((True, False), ("full", "limit", "mean") if paged else ("full", "limit"))
+    return [Problem(n["batch_size"], *sizes, paged, int8, aligned, fp8, lengths) for aligned, lengths in layouts]
 
 
 CONTIGUOUS = Signature(

@@ -39,7 +39,7 @@ def _locate(tile, cu_seqlens, batch, tokens, GROUP: tl.constexpr, ROWS: tl.const
     return sequence, start + (tile - start // ROWS - after) * ROWS, _first_token(cu_seqlens, after, batch, tokens)
 
 
-@triton.jit(do_not_specialize=(*addressing.VARYING, "batch", "tokens"))
+@triton.jit(do_not_specialize=(*addressing.VARYING, "tokens"))
 def gqa_prefill_kernel(
     k_cache, v_cache, k_scale, v_scale, seq_lens, page_table, kv_indptr, first_key, dropped, sink,
     k_p, k_t, k_h, v_p, v_t, v_h, ks_p, ks_t, ks_h, vs_p, vs_t, vs_h,

@@ -79,3 +79,19 @@ def int8_pairs_to_bf16(words):
         tl.inline_asm_elementwise(_LOW, "=r,r", [words], tl.bfloat16, is_pure=True, pack=2),
         tl.inline_asm_elementwise(_HIGH, "=r,r", [words], tl.bfloat16, is_pure=True, pack=2),
     )
+
+
+_E4M3_PAIRS = tl.constexpr("""{
+    .reg .b32 sorted;
+    .reg .b16 low, high;
+    prmt.b32 sorted, $2, 0, 0x3120;
+    mov.b32 {low, high}, sorted;
+    cvt.rn.f16x2.e4m3x2 $0, low;
+    cvt.rn.f16x2.e4m3x2 $1, high;
+}""")
+
+
+@triton.jit
+def e4m3_pairs_to_fp16(words):
+    """Return the low and the high byte of each int16, which are FP8 codes, exactly, as fp16. It needs SM89."""
+    return tl.inline_asm_elementwise(_E4M3_PAIRS, "=r,=r,r", [words], (tl.float16, tl.float16), is_pure=True, pack=2)

@@ -138,17 +138,23 @@ def store_partial(scratch, index, count, result, row_lse, row, channel, valid, R
 
 
 @triton.jit
-def merge_partials(scratch, first, num_splits, count, row, valid, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+def merge_tiles(scratch, first, num_splits, count, row, channel, valid, ROWS: tl.constexpr, UNROLL: tl.constexpr):
     """Return some rows' result and `Lse`, from the `num_splits` partials that start at index `first`."""
-    row_max, row_sum = tl.full(row.shape, -math.inf, tl.float32), tl.zeros(row.shape, tl.float32)
-    acc = tl.zeros([row.shape[0], WIDTH], tl.float32)
-    for start in range(0, num_splits, 4):
-        for i in tl.static_range(4):  # their loads are in flight together
+    WIDTH: tl.constexpr = channel.shape[0]
+    row_sum, acc = (0 * row).to(tl.float32), (0 * row[:, None] * channel[None, :]).to(tl.float32)  # in their layouts
+    row_max = row_sum - math.inf
+    for start in range(0, num_splits, UNROLL):
+        for i in tl.static_range(UNROLL):  # their loads are in flight together
             place, present = (first + start + i) * ROWS + row, valid & (start + i < num_splits)
-            result = tl.load(scratch + place[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], present[:, None], 0.0)
+            result = tl.load(scratch + place[:, None] * WIDTH + channel[None, :], present[:, None], 0.0)
             lse = load_split_lse(scratch + count * WIDTH * ROWS + 2 * place, present)
             row_max, shift, alpha = update_max(row_max, lse.row_max)
             weight = split_weight(lse, shift)
             acc, row_sum = acc * alpha[:, None] + result * weight[:, None], row_sum * alpha + weight
     row_lse, factor = finalize(row_max, row_sum, None)
     return acc * factor[:, None], row_lse
+
+
+@triton.jit
+def merge_partials(scratch, first, num_splits, count, row, valid, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    return merge_tiles(scratch, first, num_splits, count, row, tl.arange(0, WIDTH), valid, ROWS, 4)

@@ -3,7 +3,7 @@
 
 from floorline.kernels.parts.softmax import Lse
 from floorline.kernels.parts.split_kv import MERGE_VARYING, SplitMerge, reduce_splits, store_merged
-from floorline.kernels.runtime.gluon import gl, griddep_wait, jit
+from floorline.kernels.runtime.gluon import gl, griddep_launch_dependents, griddep_wait, jit
 from floorline.kernels.runtime.launch import Launch
 
 
@@ -23,6 +23,7 @@ def merge_splits_pdl_kernel(
 ):  # fmt: skip
     """Merge the splits. A first iteration touches no memory, and fetches the code and addresses while they run."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [128 // CHANNELS, CHANNELS // 4], [gl.num_warps(), 1], [1, 0])
+    griddep_launch_dependents()
     split = gl.arange(0, SPLITS, gl.SliceLayout(1, LAYOUT))
     channel = gl.program_id(1) * CHANNELS + gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT))
     for iteration in range(gl.minimum(num_splits, 0), 2):  # from 0, but a constant would have it unrolled

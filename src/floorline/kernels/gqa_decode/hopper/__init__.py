@@ -2,28 +2,26 @@
 
 from torch.torch_version import TorchVersion
 
-from floorline.kernels.gqa_decode.addressing import arguments, split_merge
+from floorline.kernels.gqa_decode.addressing import arguments, sharing_arguments, split_merge
 from floorline.kernels.gqa_decode.hopper.direct import gqa_direct_kernel
 from floorline.kernels.gqa_decode.hopper.streaming import gqa_stream_kernel
-from floorline.kernels.gqa_decode.plan import Args, Plan, Problem, split_count, suits_direct, unsplit_programs
+from floorline.kernels.gqa_decode.plan import Args, Plan, Problem, grid, split_count, suits_direct
 from floorline.kernels.parts.split_kv_pdl import pdl_merge_launch
 from floorline.kernels.runtime.compat import triton_version
 from floorline.kernels.runtime.launch import Launch
 
 
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
-    programs, num_splits = unsplit_programs(problem), split_count(problem, plan)
-    common = (*arguments(problem, args, num_splits), plan.keys)
+    common, num_splits = arguments(problem, plan, args), split_count(problem, plan)
     # Left to itself, ptxas delays loads to save registers. Given all 255, it spills in the INT8 kernel, and under
     # Triton 3.9 also at 248.
     registers = 240 if problem.int8 and TorchVersion(triton_version()) >= "3.9" else 248
-    options = {"num_warps": plan.warps, "maxnreg": registers}
+    options = {"num_warps": plan.warps, "maxnreg": registers, "launch_pdl": True}
     if plan.stages == 1 and suits_direct(problem):
         channels = min(plan.channels, problem.head_size)
-        grid = (programs, num_splits, problem.head_size // channels)
-        attend = Launch(gqa_direct_kernel, grid, (*common, channels), options)
+        programs = (*grid(problem, plan)[:2], problem.head_size // channels)
+        attend = Launch(gqa_direct_kernel, programs, (*common, channels), options)
     else:
-        stages, longest_first = max(2, plan.stages), plan.longest_first and bool(args.seq_lens or args.kv_indptr)
-        grid = (programs, num_splits, 1)
-        attend = Launch(gqa_stream_kernel, grid, (*common, stages, longest_first), options)
+        own = (max(2, plan.stages), *sharing_arguments(problem, plan))
+        attend = Launch(gqa_stream_kernel, grid(problem, plan), (*common, *own), options)
     return [attend, pdl_merge_launch(split_merge(problem, args, num_splits))] if num_splits > 1 else [attend]

@@ -3,12 +3,11 @@
 
 from typing import Any, NamedTuple
 
-from floorline.kernels.gqa_decode.addressing import load_sink, store_tile
+from floorline.kernels.gqa_decode.addressing import load_sink, store_tile, tile_coords
+from floorline.kernels.gqa_decode.balance import merge_if_last
 from floorline.kernels.parts.softmax import finalize, update_max
 from floorline.kernels.parts.split_kv_pdl import finalize_approx
-from floorline.kernels.runtime.gluon import barrier, gl, jit
-
-SORTED_TAIL = gl.constexpr(64)  # only a batch's last sequences are sorted: earlier ones end before the GPU drains
+from floorline.kernels.runtime.gluon import barrier, gl, griddep_launch_dependents, griddep_wait, jit
 
 
 class KVPair(NamedTuple):
@@ -17,26 +16,10 @@ class KVPair(NamedTuple):
 
 
 @jit
-def longest_first(index, batch, seq_lens, kv_indptr):
-    """Return the sequence that starts `index`-th. No two ranks tie, so any lengths give a permutation.
-
-    A long sequence that starts last streams on alone, at a fraction of the bandwidth. That costs 5% of a batch of 64.
-    """
-    PAIRS: gl.constexpr = gl.BlockedLayout([1, 4], [16, 2], [gl.num_warps(), 1], [1, 0])
-    first, sequence = gl.maximum(batch - SORTED_TAIL, 0), index.to(gl.int32)
-    if sequence >= first:
-        i = gl.arange(0, SORTED_TAIL, gl.SliceLayout(1, PAIRS))
-        valid = first + i < batch
-        if seq_lens is None:
-            length = gl.load(kv_indptr + first + i + 1, valid, 0) - gl.load(kv_indptr + first + i, valid, 0)
-        else:
-            length = gl.load(seq_lens + first + i, valid, 0)
-        # Among equals the earlier goes first, so those past the batch come last.
-        priority = gl.minimum(gl.maximum(length, 0), 2**24).to(gl.int32) * SORTED_TAIL - i
-        others = gl.convert_layout(priority, gl.SliceLayout(0, PAIRS))
-        rank = gl.sum((others[None, :] > priority[:, None]).to(gl.int32), 1)
-        sequence = first + gl.sum(gl.where(rank == sequence - first, i, 0), 0)
-    return sequence.to(gl.int64)
+def follow_earlier_kernels():
+    """Wait for the kernel before, which may write any input, and then let the next one start."""
+    griddep_wait()
+    griddep_launch_dependents()
 
 
 @jit
@@ -86,7 +69,7 @@ def prefetch_page_table(page_table, entry, capacity):
     0.5 us; a prefetch instruction saves nothing. A load whose value is unused would be dropped, so the results serve as
     the pages of keys out of range.
     """
-    return gl.load(page_table + entry.to(gl.uint32), entry < capacity, -1) | -(2**31)
+    return gl.load(page_table + entry.to(gl.uint32), entry.to(gl.uint32) < capacity, -1) | -(2**31)
 
 
 @jit
@@ -120,16 +103,24 @@ def merge_warps(acc, row_max, row_sum):
 
 @jit
 def epilogue(
-    acc, row_max, row_sum, sequence, channel, sink, output, o_b, lse, lse_stride, workspace, ROWS: gl.constexpr,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, SIZE: gl.constexpr, LSE_UNIT: gl.constexpr,
+    acc, row_max, row_sum, sequence, piece, channel, sink, output, o_b, lse, lse_stride, workspace,
+    ROWS: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, SIZE: gl.constexpr,
+    LSE_UNIT: gl.constexpr,
 ):  # fmt: skip
-    """Normalise and store what `merge_warps` gives."""
+    """Normalise and store what `merge_warps` gives. `piece` is None unless the call is balanced."""
     row = gl.arange(0, acc.shape[0], row_sum.type.layout)
     if sink is None:
         row_lse, factor = finalize_approx(row_max, row_sum)
     else:
-        row_lse, factor = finalize(row_max, row_sum, load_sink(sink, row, ROWS, KV_HEADS, GROUP, TOKENS))
-    store_tile(
-        acc * factor[:, None], row_lse, sequence, row, channel, output, o_b, lse, lse_stride, workspace,
-        ROWS, KV_HEADS, GROUP, TOKENS, SIZE, LSE_UNIT,
-    )  # fmt: skip
+        split = gl.program_id(1) if piece is None else piece.index
+        row_lse, factor = finalize(row_max, row_sum, load_sink(sink, row, split, ROWS, KV_HEADS, GROUP, TOKENS))
+    done, result = True, acc * factor[:, None]
+    if piece is not None:
+        UNROLL: gl.constexpr = max(2, min(16, 2048 * gl.num_warps() // acc.numel))  # 64 registers of partials
+        _, _, token, _ = tile_coords(row, ROWS, KV_HEADS, GROUP, TOKENS)
+        done, result, row_lse = merge_if_last(workspace, piece, result, row_lse, row, channel, token < TOKENS, UNROLL)
+    if done:
+        store_tile(
+            result, row_lse, sequence, row, channel, output, o_b, lse, lse_stride, workspace if piece is None else None,
+            ROWS, KV_HEADS, GROUP, TOKENS, SIZE, LSE_UNIT,
+        )  # fmt: skip

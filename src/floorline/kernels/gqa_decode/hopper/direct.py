@@ -16,12 +16,12 @@ thread use its 16 loaded bytes where they are:
 import math
 
 from floorline.kernels.gqa_decode import addressing
-from floorline.kernels.gqa_decode.addressing import KVRange, is_valid, page_of, page_offset, tile_coords
+from floorline.kernels.gqa_decode.addressing import KVRange, Lengths, is_valid, page_of, page_offset, tile_coords
 from floorline.kernels.gqa_decode.hopper import common
 from floorline.kernels.gqa_decode.hopper.common import KVPair, cache_view, pointers_at
 from floorline.kernels.parts.layouts import arange_3d
 from floorline.kernels.parts.softmax import update_max
-from floorline.kernels.runtime.gluon import gl, griddep_launch_dependents, jit, mma_v2
+from floorline.kernels.runtime.gluon import gl, jit, mma_v2
 
 
 @jit
@@ -145,16 +145,15 @@ def gqa_direct_kernel(
     K: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
     V: gl.constexpr = gl.BlockedLayout([1, 1, 2, VECTOR], [1, 8, 4, 1], [WARPS, 1, 1, 1], [3, 2, 1, 0])
 
-    if workspace is not None:
-        griddep_launch_dependents()
+    common.follow_earlier_kernels()
     sequence, kv_head, token, head = tile_coords(arange_3d(2 * QUERIES, 2, MMA_B) // 2, ROWS, KV_HEADS, GROUP, TOKENS)
     key = KVPair(  # the same indices, in the layout of each load
         _key_indices(WARPS, KEYS, gl.SliceLayout(2, K)),
         _key_indices(WARPS, KEYS, gl.SliceLayout(1, gl.SliceLayout(3, V))),
     )
-    table_offset, length, first, low, high = addressing.kv_bounds(
-        sequence, seq_lens, kv_indptr, first_key, table_stride, capacity, window, None, TOKENS, PAGE, KEYS
-    )
+    lengths = Lengths(seq_lens, kv_indptr, first_key, table_stride, capacity, window)
+    table_offset, first, length = addressing.key_range(lengths, sequence, TOKENS, PAGE)
+    low, high = addressing.even_split(first, length, None, KEYS)
     split_offset, stride, no_page = 0, STEP, -1
     if workspace is not None:  # splits interleave their steps, so their first keys do not wait for the length
         split_offset, stride = gl.program_id(1) * STEP, gl.num_programs(1) * STEP
@@ -203,6 +202,6 @@ def gqa_direct_kernel(
 
     acc, row_max, row_sum, channel = _merge_warps(acc, row_max, gl.sum(row_sum, 1))
     common.epilogue(
-        acc, row_max, row_sum, sequence, first_channel + channel, sink, output, o_b, lse, lse_stride, workspace,
+        acc, row_max, row_sum, sequence, None, first_channel + channel, sink, output, o_b, lse, lse_stride, workspace,
         ROWS, KV_HEADS, GROUP, TOKENS, SIZE, LSE_UNIT,
     )  # fmt: skip
