@@ -130,7 +130,7 @@ def test_a_step_started_early_leaves_no_trace_when_generation_stops(kind, kv_cac
 def test_rows_end_apart_and_sizes_change_between_calls():
     model = family("qwen3")
     judge, handle = Judge(model), enable(model)
-    for batch, length in ((1, 1), (20, 5), (6, 17)):
+    for batch, length in ((1, 1), (20, 5), (70, 2), (6, 17)):
         prompt = token_ids(batch, length)
         end = int(generate(model, prompt, None, 2).sequences[0, -1])
         output = generate(model, prompt, None, 5, eos_token_id=end, pad_token_id=1, prefill_chunk_size=4)
