@@ -14,6 +14,7 @@ from floorline.hardware.device import H100
 from floorline.kernels.attention import op, plan, spec
 from floorline.kernels.attention.plan import Plan, Problem
 from floorline.kernels.case_types import case_of
+from floorline.kernels.runtime.plan_choice import device_info
 from floorline.kernels.runtime.planned_call import record_calls
 
 ON_GPU = DEVICE.type == "cuda"
@@ -143,6 +144,49 @@ def test_every_head_size(size):
     rng = random.Random(size)
     call, wanted = with_options(rng, ("window",), 2 * TILE + 5, 5 * TILE + 3, size, size, group=rng.choice([1, 3, 4]))
     assert_matches(ops.attention(**call), wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "keys", "size"), [(64, 128, 128), (128, 128, 128), (128, 80, 256), (192, 96, 72)])
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_every_streaming_tile_and_schedule(rows, keys, size, return_lse):
+    """Five CTAs take many tiles each, and 200 split them. Without an lse, PV sums the probs of the narrower heads."""
+    if device_info(DEVICE).sm != (9, 0):
+        pytest.skip("needs SM90")
+    rng = random.Random(rows + size)
+    for programs, dynamic in itertools.product((5, 200), (False, True)):
+        call, wanted = with_options(rng, ("sink", "key_valid"), 2 * TILE + 9, 9 * TILE + 3, size, size)
+        with kernel(Plan("streaming", rows, keys, 2, programs, pack=2, dynamic=dynamic)):
+            got = ops.attention(**call | {"return_lse": return_lse})
+        assert_matches(got if return_lse else (got, wanted[1]), wanted)
+
+
+@pytest.mark.gpu
+def test_more_packed_sequences_than_a_warp_reads_at_once():
+    rng = random.Random(0)
+    lengths = [rng.choice([0, 1, 9, 40, 300]) for _ in range(150)]
+    q, k, v = heads(0, DEVICE, (sum(lengths), 8, 128), *[(sum(lengths), 2, 128)] * 2)
+    options = {"causal": True, "return_lse": True, "cu_seqlens": torch.tensor([0, *lengths], device=DEVICE).cumsum(0)}
+    with ops.use("reference"):
+        out, lse = ops.attention(q, k, v, **options)
+    assert_matches(ops.attention(q, k, v, **options), (out, lse.double()))
+
+
+def test_every_head_size_has_a_streaming_plan_whose_stages_fit():
+    for size, value_size, window in itertools.product(range(32, 257, 8), (0, 64, 256), (0, 128)):
+        for tokens in (100, 9000):
+            problem = Problem(tokens, tokens, 1, 24, size, "causal", False, True, value_size, 12, window)
+            best, widths = plan.default(problem, H100), [2 * plan.stored_width(n) for n in (size, problem.v_size)]
+            assert (best.kernel, best.pack, best.keys % 16) == ("streaming", 4, 0)
+            assert best.rows * widths[0] + best.stages * best.keys * sum(widths) <= H100.shared_bytes - 2048
+
+
+def test_a_window_sets_the_blocks_and_needs_no_counter():
+    problem = Problem(8192, 8192, 1, 64, 64, "causal", False, True, group=8)
+    assert plan.default(problem, H100).dynamic
+    narrow = plan.default(dataclasses.replace(problem, window=128), H100)
+    assert not narrow.dynamic
+    assert 0 <= 2 * narrow.keys - (128 + narrow.rows // narrow.pack - 1) < 32
 
 
 @pytest.mark.parametrize(
@@ -291,7 +335,7 @@ def test_an_image_longer_than_a_block_of_the_table():
     table = torch.zeros(call.workspace_bytes, dtype=torch.uint8, device=DEVICE)
     call.launches()[0].through_triton([*call.tensors[:-1], table])()
     kv_limits = [1, 2, 3, *[10_003] * 10_000, 10_004, 10_005, *[11_105] * 1100]
-    assert table.view(torch.int32)[3 : 3 + len(image_ids)].tolist() == kv_limits
+    assert table.view(torch.int32)[1 : 1 + len(image_ids)].tolist() == kv_limits
 
 
 def test_wild_offsets_stay_inside_the_tensors():
@@ -363,7 +407,7 @@ def test_each_regime_has_its_plan_and_no_workspace_grows_with_the_keys():
     for _ in range(500):
         problem = Problem(rng.randint(1, 9999), rng.randint(1, 10**6), 1, rng.randint(1, 9), 128, "none", False, True)
         for each in (problem, dataclasses.replace(problem, mask="causal")):
-            assert plan.workspace_bytes(each, plan.default(each, H100)) <= 16 + 2 * 132 * 128 * 130 * 4
+            assert plan.workspace_bytes(each, plan.default(each, H100)) <= 16 + 2 * 132 * (128 * 130 + 4) * 4
 
 
 @pytest.mark.gpu

@@ -69,6 +69,34 @@ def test_a_spill_and_too_much_shared_memory_are_noticed():
     assert "shared memory" in shared
 
 
+def test_the_streaming_kernel_finds_its_tensor_maps_and_overlaps_its_wgmmas():
+    """It names the maps by their places among Triton's PTX parameters, and takes its buffer to start shared memory."""
+    program = r"""
+        import json, re, subprocess, tempfile, torch, triton
+        from floorline import ops
+        from floorline.hardware.device import H100
+        from floorline.kernels.runtime import compile_only
+        from floorline.kernels.runtime.planned_call import record_calls
+        compile_only.target(H100)
+        q = torch.empty(1, 4096, 4, 128, dtype=torch.bfloat16, device="meta")
+        (call,) = record_calls(lambda: ops.attention(q, q, q), dry=True, device=H100)
+        (launch,) = call.launches()
+        compiled = launch.compile()
+        with tempfile.NamedTemporaryFile() as cubin:
+            cubin.write(compiled.asm["cubin"])
+            cubin.flush()
+            sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+        ptx, own_bytes = compiled.asm["ptx"], launch.arguments[-1].smem_bytes.value
+        declared, named = (sorted(set(re.findall(form, ptx))) for form in (r"(\w+)\[128\]", r"(\w+); cvta.param"))
+        tritons_own = [int(offset) - own_bytes for offset in re.findall(r"\[global_smem\+(\d+)\]", ptx)]
+        print(json.dumps([declared, named, tritons_own, sass.count("WARPGROUP.DEPBAR")]))
+    """
+    declared, named, tritons_own, waits = json.loads(python("-c", textwrap.dedent(program)))
+    assert declared == named and len(named) == 4
+    assert min(tritons_own) >= 0
+    assert waits == 4  # ptxas adds one to each wgmma where it has to serialise them
+
+
 def test_the_int8_kernels_have_the_access_patterns_of_their_names():
     """Bytes of each access that a thread makes to the floats, the codes and shared memory, from the PTX."""
     expected = {

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from floorline.kernels.attention.plan import MAX_TOKENS, Args, Plan, Problem, table_words, tiling, workspace_bytes
-from floorline.kernels.attention.tile_scheduler import MASKS
+from floorline.kernels.attention.plan import Args, Plan, Problem, workspace_bytes
 from floorline.kernels.parts.softmax import LOG2_E
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
@@ -15,6 +14,8 @@ VARYING = (
     *("tiles_per_head", "whole_tiles", "num_splits", "num_items", "heads", "group", "q_len", "kv_len", "prefix_len"),
     *("num_seqs", "table_words", "valid_b", "lse_b", "lse_h", "lse_t", "window"),
 )
+
+NO_WINDOW = 2**31 - 1
 
 
 def as_bhtd(meta: TensorMeta) -> TensorMeta:
@@ -36,36 +37,21 @@ def lse_arguments(args: Args) -> tuple[Any, ...]:
     return args.lse, lse_b, lse_h, lse_t, 1.0 if args.lse_base2 else 1 / LOG2_E.value
 
 
-def key_valid_arguments(args: Args) -> tuple[Any, ...]:
-    return args.key_valid, args.key_valid.strides[0] if args.key_valid else 0
-
-
-def _scale(problem: Problem, args: Args) -> float:
-    return problem.head_size**-0.5 if args.scale is None else float(args.scale)
+def score_factors(head_size: int, scale: float | None, softcap: float | None) -> tuple[float, float | None]:
+    """Return what brings a product, or under a soft cap its tanh, into base 2; and None or the factor in that tanh."""
+    scale = head_size**-0.5 if scale is None else float(scale)
+    return (softcap * LOG2_E.value, scale / softcap) if softcap else (scale * LOG2_E.value, None)
 
 
 def scale_log2(problem: Problem, args: Args) -> float:
-    """Return what brings a score into base 2. Under a soft cap, that score is the result of the tanh."""
-    return (args.softcap or _scale(problem, args)) * LOG2_E.value
+    return score_factors(problem.head_size, args.scale, args.softcap)[0]
 
 
 def option_arguments(problem: Problem, args: Args) -> tuple[Any, ...]:
     """Return the sink, the window, and None or the factor inside the soft cap's tanh."""
-    return args.sink, problem.window or 2 * MAX_TOKENS, _scale(problem, args) / args.softcap if args.softcap else None
+    return args.sink, problem.window or NO_WINDOW, score_factors(problem.head_size, args.scale, args.softcap)[1]
 
 
-def workspace_argument(problem: Problem, plan: Plan, args: Args) -> TensorMeta:
+def workspace_argument(problem: Problem, plan: Plan, workspace: TensorMeta, output: TensorMeta) -> TensorMeta:
     """Return the workspace. A call with none passes its output as an unused stand-in, so one binary serves both."""
-    return args.workspace if workspace_bytes(problem, plan) else replace(args.output, dtype=torch.uint8)
-
-
-def common_arguments(problem: Problem, plan: Plan, args: Args) -> tuple[Any, ...]:
-    """Return the arguments from `output` to `MASK`, which the portable and the streaming kernel both take."""
-    work, workspace = tiling(problem, plan), workspace_argument(problem, plan, args)
-    group, prefix_len = problem.heads // args.k.shape[-2], args.k_prefix.shape[1] if args.k_prefix else 0
-    return (
-        *(*with_strides(args.output), *lse_arguments(args), workspace, table_words(problem, plan)),
-        *(args.cu_seqlens, args.cu_seqlens_k or args.cu_seqlens, *key_valid_arguments(args)),
-        *(work.tiles_per_head, work.whole_tiles, work.num_splits, work.num_items, problem.heads, group),
-        *(problem.length, problem.keys, prefix_len, problem.batch, scale_log2(problem, args), MASKS[problem.mask]),
-    )
+    return workspace if workspace_bytes(problem, plan) else replace(output, dtype=torch.uint8)

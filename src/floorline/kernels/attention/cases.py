@@ -37,8 +37,8 @@ def _build_ragged(shapes: Shapes, generator: torch.Generator) -> dict[str, Tenso
 def _ours_ragged(inputs: Inputs) -> Callable[[], tuple[Tensor, Tensor]]:
     bounds = {"cu_seqlens": inputs["qo_indptr"], "cu_seqlens_k": inputs["kv_indptr"]}
     lse: dict[str, Any] = dict.fromkeys(("return_lse", "lse_base2", "lse_by_token"), True)
-    tensors = (inputs[name] for name in "qkv")
-    return functools.partial(attention, *tensors, scale=inputs.get("sm_scale"), causal=True, **bounds, **lse)
+    q, k, v = (inputs[name] for name in "qkv")
+    return functools.partial(attention, q, k, v, scale=inputs.get("sm_scale"), causal=True, **bounds, **lse)
 
 
 def _check_outputs(inputs: Inputs, outputs: Outputs, expected: Outputs) -> Mapping[str, str | None]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from floorline.kernels.attention import plan, reference, spec
-from floorline.kernels.attention.plan import MAX_TOKENS
+from floorline.kernels.attention.plan import MAX_STRIDE_BYTES, MAX_TOKENS
 from floorline.kernels.runtime.contract import OutputSpec
 from floorline.kernels.runtime.op import Op, split_out
 from floorline.kernels.runtime.overrides import OVERRIDES, Overrides
@@ -58,7 +58,8 @@ def attention(
         workspace: uint8 scratch memory, in place of allocating it.
 
     A query that sees no key gives zeros, and a log-sum-exp of -inf (or its sink). Only the last dimension must be
-    contiguous. The fastest kernels need head sizes divisible by 8, and addresses and strides divisible by 16 bytes.
+    contiguous. The fastest kernels need head sizes from 32 up in steps of 8, and addresses and strides divisible by 16
+    bytes.
     """
     tensors = [q, k, v, None, None, None, key_valid, cu_seqlens, cu_seqlens_k, sink, *split_out(out, 2), workspace]
     *_, output, lse, _ = _OP(tensors, (scale, causal, return_lse, window, softcap, lse_base2, lse_by_token))
@@ -173,9 +174,15 @@ def _output_specs(args: plan.Args) -> list[OutputSpec]:
     return [((*args.q.shape[:-1], args.v.shape[-1]), args.q.dtype), (lse, torch.float32) if args.return_lse else None]
 
 
-def _suits_tma(meta: TensorMeta) -> bool:
+def suits_tma(meta: TensorMeta) -> bool:
     strides = [stride for size, stride in zip(meta.shape[:-1], meta.strides[:-1], strict=True) if size > 1]
-    return 0 in meta.shape or (not meta.misalignment and all(stride > 0 and stride % 8 == 0 for stride in strides))
+    return 0 in meta.shape or (
+        not meta.misalignment and all(stride > 0 and stride * meta.dtype.itemsize % 16 == 0 for stride in strides)
+    )
+
+
+def _suits_hopper(meta: TensorMeta) -> bool:
+    return suits_tma(meta) and (meta.shape[-3] < 2 or 2 * meta.strides[-3] < MAX_STRIDE_BYTES)
 
 
 def _problem(args: plan.Args) -> plan.Problem:
@@ -188,7 +195,7 @@ def _problem(args: plan.Args) -> plan.Problem:
         head_size=args.q.shape[-1],
         mask="images" if args.image_ids else "causal" if args.causal else "none",
         packed=args.cu_seqlens is not None,
-        regular=all(map(_suits_tma, tensors)) and (args.scale is None or args.scale >= 1e-30),
+        regular=all(map(_suits_hopper, tensors)) and (args.scale is None or args.scale >= 1e-30),
         value_size=args.v.shape[-1],
         group=args.q.shape[-2] // args.k.shape[-2],
         window=min(args.window or 0, MAX_TOKENS),
@@ -229,7 +236,8 @@ def _selftest(device: torch.device) -> Callable[[], Any]:
     def inputs() -> list[Tensor]:
         tested, generator = (OVERRIDES.get() or Overrides()).plan, torch.Generator(device).manual_seed(0)
         keys = tested.keys - 4 if tested.kernel == "resident" else 700
-        return [torch.randn(1, n, 32, 64, generator=generator, device=device).bfloat16() for n in (2100, keys, keys)]
+        shapes = (1, 2100, 32, 64), (1, keys, 2, 64), (1, keys, 2, 64)  # a group that every `pack` divides
+        return [torch.randn(shape, generator=generator, device=device).bfloat16() for shape in shapes]
 
     return lambda: attention(*inputs())
 

@@ -13,7 +13,13 @@ from floorline.kernels.runtime.arguments import Arguments, T
 
 MAX_HEAD_SIZE = 256
 MAX_TOKENS = 2**28  # of one sequence or one packed batch, and of tiles in a call; positions are 32-bit
+MAX_STRIDE_BYTES = 2**32  # of tokens and pages, in the streaming kernel's gathers
 MAX_SPLITS = 32
+MAX_PACK = 16  # a warp's 16 rows hold whole tokens
+STATIC_WAVES = 4  # up to this many, uneven tiles are dealt out in advance
+STEP_KEYS = 32  # what a step costs beyond its keys, counted in keys
+TALL_TILE_COST = 1.35  # of 192 rows, against 128, at head size 64
+TILE_BYTES = 225 * 1024  # of shared memory, for the streaming kernel's tiles
 MERGE_BLOCKS = 3  # storing partial results and merging them takes as long as streaming this many KV blocks
 
 
@@ -67,6 +73,8 @@ class Plan:
     stages: int
     programs: int  # CTAs that run at once
     splits: int = MAX_SPLITS  # at most
+    pack: int = 1  # query heads that share a tile of the streaming kernel
+    dynamic: bool = False  # its CTAs take their next item from a counter, which costs a launch
 
     @property
     def implementation(self) -> str:
@@ -92,8 +100,10 @@ class Tiling:
 
 
 def is_uneven(problem: Problem) -> bool:
-    """Return whether tiles differ in their number of keys, so that they are scheduled dynamically."""
-    return problem.packed or problem.mask != "none"
+    """Return whether tiles differ much in their number of keys. A long prefix or a window evens out a causal mask."""
+    if problem.mask == "images" or (problem.packed and problem.batch > 1):
+        return True
+    return problem.mask == "causal" and problem.keys < 4 * problem.length and not 0 < 8 * problem.window < problem.keys
 
 
 def _last_wave_splits(last_wave: int, blocks: int, plan: Plan) -> int:
@@ -103,12 +113,23 @@ def _last_wave_splits(last_wave: int, blocks: int, plan: Plan) -> int:
     return min(3, plan.splits) if 3 * last_wave <= 2 * plan.programs and blocks >= 48 else 1
 
 
+def _blocks(problem: Problem, plan: Plan) -> int:
+    """Return the KV blocks of the longest tile, or of the mean sequence's if they are packed."""
+    keys = ceil_div(problem.keys, max(problem.batch, 1)) if problem.packed else problem.keys
+    return ceil_div(min(keys, problem.window + plan.rows // plan.pack) if problem.window else keys, plan.keys)
+
+
 def tiling(problem: Problem, plan: Plan) -> Tiling:
-    if problem.packed:  # each sequence may add a ragged tile, and so may the rows before the first and after the last
-        per_head = problem.length // plan.rows + problem.batch + 2 if problem.length else 0
-        return Tiling(per_head, per_head * problem.heads, per_head * problem.heads, 1)
-    per_head, blocks = ceil_div(problem.length, plan.rows), ceil_div(problem.keys, plan.keys)
-    tiles = per_head * problem.heads * problem.batch
+    """Count the tiles, and split those of the last wave. Packed sequences' tiles are an upper bound."""
+    tokens, packs, blocks = plan.rows // plan.pack, problem.heads // plan.pack, _blocks(problem, plan)
+    if problem.packed and plan.kernel == "portable":
+        # Each sequence may add a ragged tile, and so may the rows before the first and after the last.
+        per_head = problem.length // tokens + problem.batch + 2 if problem.length else 0
+        return Tiling(per_head, per_head * packs, per_head * packs, 1)
+    per_head = ceil_div(problem.length + (max(problem.batch - 1, 0) * (tokens - 1) if problem.packed else 0), tokens)
+    if problem.packed and problem.batch > 1:
+        per_head = min(per_head, problem.length)
+    tiles = per_head * packs * (1 if problem.packed else problem.batch)
     last_wave = tiles if plan.kernel == "split" else tiles % plan.programs
     if last_wave and plan.kernel != "resident" and not (is_uneven(problem) and tiles > plan.programs):
         per_split = ceil_div(blocks, _last_wave_splits(last_wave, blocks, plan))
@@ -125,35 +146,68 @@ def padded(size: int) -> int:
 def portable(problem: Problem, device: Device) -> Plan:
     if not device.is_gpu:
         return Plan("portable", 256, 512, 1, 1)
-    small = (
-        max(problem.head_size, problem.v_size) <= 128 and problem.regular
-    )  # unaligned vectors hold an address for each element
+    # Unaligned vectors hold an address for each element.
+    small = max(problem.head_size, problem.v_size) <= 128 and problem.regular
     stages = 3 if device.shared_bytes > 2**17 else 2
     return Plan("portable", 64, 64 if small else 16, stages, 2 * device.multiprocessors)
 
 
+def stored_width(size: int) -> int:
+    """Return the channels that a head takes in the streaming kernel's shared memory."""
+    return 32 * ceil_div(size, 32)
+
+
+def _streaming_with(rows: int, problem: Problem, device: Device) -> Plan:
+    """Take the most keys a block that registers and shared memory hold, or fewer if they fit a window better."""
+    pack = min(problem.group & -problem.group, MAX_PACK)
+    q_row, v_row = 2 * stored_width(problem.head_size), 2 * stored_width(problem.v_size)
+    keys = 96 if rows == 192 else 128 if problem.v_size <= 160 else 96 if problem.v_size <= 224 else 80
+    keys = min(keys, (TILE_BYTES - rows * q_row) // (2 * (q_row + v_row)) // 16 * 16)
+    if span := problem.window and problem.window + rows // pack - 1:
+        keys = min(range(keys, 48, -16), key=lambda each: ceil_div(span, each) * (each + STEP_KEYS))
+    plan = Plan("streaming", rows, keys, 4 if q_row + v_row <= 256 else 2, device.multiprocessors, pack=pack)
+    return replace(plan, dynamic=is_uneven(problem) and tiling(problem, plan).tiles > STATIC_WAVES * plan.programs)
+
+
+def streaming(problem: Problem, device: Device, *, tall: bool = True) -> Plan:
+    """Give a tile two consumers; one if it would be half empty or SMs would idle; three if softmax outweighs wgmmas."""
+    usual, sms = _streaming_with(128, problem, device), device.multiprocessors
+    # Of several packed sequences, some are taken to be twice as long as the mean.
+    queries = min(problem.length, 2 * problem.length // problem.batch) if problem.packed else problem.length
+    tiles = tiling(problem, usual).tiles
+    few_tiles = tiles <= (sms if is_uneven(problem) else sms // 2) and _blocks(problem, usual) <= 16
+    if few_tiles or queries * usual.pack <= 64:
+        return _streaming_with(64, problem, device)
+    if tall and max(problem.head_size, problem.v_size) <= 72 and tiles > sms:
+        taller = _streaming_with(192, problem, device)
+        if TALL_TILE_COST * ceil_div(tiling(problem, taller).tiles, sms) < ceil_div(tiles, sms):
+            return taller
+    return usual
+
+
 def _hopper_plans(problem: Problem, device: Device) -> list[Plan]:
     """Return the Gluon plans that suit the problem, best first."""
-    sms, streaming = device.multiprocessors, Plan("streaming", 128, 128, 2, device.multiprocessors)
-    if is_uneven(problem):
-        return [streaming]
+    sms, general = device.multiprocessors, streaming(problem, device)
+    dense = problem.mask == "none" and problem.plain and not problem.packed
+    if not dense or (problem.head_size, problem.v_size) not in ((64, 64), (128, 128)):
+        return [general]
     if problem.keys * problem.head_size <= 256 * 64:
         keys = max(64, next_power_of_2(problem.keys))
         resident = Plan("resident", 64, keys, 2, sms * (3 if keys * problem.head_size <= 128 * 64 else 2))
         return [resident, replace(resident, programs=2 * resident.programs)]
     if ceil_div(problem.length, 64) * problem.batch * problem.heads > sms:
-        return [streaming, replace(streaming, splits=1)]
+        return [general, replace(general, splits=1)]
     # The split-KV kernel starts 3 us sooner, but reads the keys once for every 64 rows.
     splits = [Plan("split", 64, 8192 // problem.head_size, 2, per_sm * sms) for per_sm in (1, 2)]
     if problem.length > 128 and problem.keys > 4096:
-        return [streaming, *splits]
-    return [*(splits if problem.length <= 64 and problem.head_size == 64 else splits[::-1]), streaming]
+        return [general, *splits]
+    return [*(splits if problem.length <= 64 and problem.head_size == 64 else splits[::-1]), general]
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    suits = device.sm == (9, 0) and problem.regular and problem.head_size in (64, 128) and problem.keys
-    suits = suits and problem.v_size == problem.head_size and not problem.window
-    suits = suits and (problem.plain or problem.mask == "images")
+    sizes = problem.head_size, problem.v_size
+    suits = device.sm == (9, 0) and problem.regular and problem.keys and problem.batch
+    suits = suits and all(size % 8 == 0 and size >= 32 for size in sizes)
     return [*(_hopper_plans(problem, device) if suits else ()), portable(problem, device)]
 
 
@@ -169,15 +223,16 @@ def other_lengths(problem: Problem) -> list[Problem]:
 def table_words(problem: Problem, plan: Plan) -> int:
     """Return the size of the tile scheduler's table, padded to 16 bytes."""
     if problem.mask == "images":
-        return 4 * ceil_div(1 + 2 * problem.batch + problem.length, 4)
-    return 4 if is_uneven(problem) and plan.kernel == "streaming" else 0
+        return 4 * ceil_div(1 + problem.length, 4)
+    return 4 if plan.dynamic else 0
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
-    """Count the table, and then an fp32 output and the lse's two terms for each row of each split."""
+    """Count the table, the split tiles' headers, and for each row of each split an fp32 output and an lse."""
     work = tiling(problem, plan)
     partial_words = work.num_partials * plan.rows * (padded(problem.v_size) + 2)
-    return 4 * (table_words(problem, plan) + partial_words) if work.tiles else 0
+    header_words = 4 * (work.tiles - work.whole_tiles) if plan.kernel == "streaming" else 0
+    return 4 * (table_words(problem, plan) + header_words + partial_words) if work.tiles else 0
 
 
 def longest_with_workspace(problem: Problem, device: Device) -> int:

@@ -14,6 +14,7 @@ from floorline.kernels.parts.softmax import LOG2_E, finalize, update_max
 from floorline.kernels.parts.split_kv import merge_partials, store_partial
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.tensor_meta import TensorMeta
 
 TABLE_BLOCK = 1024
 
@@ -137,36 +138,36 @@ def attention_merge_kernel(
     _store_output(acc, row_lse, *targets, batch, head, first_row + row, valid, HEAD_DIM)
 
 
-def _table_launch(problem: Problem, plan: Plan, args: Args) -> Launch:
-    programs = problem.batch + ceil_div(problem.length, TABLE_BLOCK) if problem.mask == "images" else 1
-    inputs = (arguments.workspace_argument(problem, plan, args), args.image_ids, *arguments.key_valid_arguments(args))
-    sizes = (problem.length, problem.keys, problem.batch, plan.programs)
-    flags = (tile_scheduler.MASKS[problem.mask], TABLE_BLOCK, plan.kernel == "streaming")
-    return Launch(tile_scheduler.attention_table_kernel, (programs, 1, 1), (*inputs, *sizes, *flags), {"num_warps": 8})
+def table_launch(problem: Problem, plan: Plan, workspace: TensorMeta, image_ids: TensorMeta | None = None) -> Launch:
+    grid = (ceil_div(problem.length, TABLE_BLOCK) if image_ids else 1, 1, 1)
+    values = (
+        workspace,
+        image_ids,
+        problem.length,
+        problem.keys,
+        plan.programs,
+        TABLE_BLOCK,
+        plan.kernel == "streaming",
+    )
+    return Launch(tile_scheduler.attention_table_kernel, grid, values, {"num_warps": 8 if image_ids else 1})
 
 
 def _attention_launch(problem: Problem, plan: Plan, args: Args) -> Launch:
-    inputs = (args.q, args.k, args.v, args.k_prefix, args.v_prefix)
-    tensors = [value for meta in inputs for value in arguments.with_strides(meta)]
-    blocks = (
-        plan.rows,
-        plan.keys,
-        problem.head_size,
-        padded(problem.head_size),
-        problem.v_size,
-        padded(problem.v_size),
+    work, inputs = tiling(problem, plan), (args.q, args.k, args.v, args.k_prefix, args.v_prefix)
+    values = (
+        *(value for meta in inputs for value in arguments.with_strides(meta)),
+        *arguments.option_arguments(problem, args),
+        *(*arguments.with_strides(args.output), *arguments.lse_arguments(args)),
+        *(arguments.workspace_argument(problem, plan, args.workspace, args.output), table_words(problem, plan)),
+        *(args.cu_seqlens, args.cu_seqlens_k or args.cu_seqlens),
+        *(args.key_valid, args.key_valid.strides[0] if args.key_valid else 0),
+        *(work.tiles_per_head, work.whole_tiles, work.num_splits, work.num_items, problem.heads, problem.group),
+        *(problem.length, problem.keys, args.k_prefix.shape[1] if args.k_prefix else 0, problem.batch),
+        *(arguments.scale_log2(problem, args), tile_scheduler.MASKS[problem.mask], plan.rows, plan.keys),
+        *(problem.head_size, padded(problem.head_size), problem.v_size, padded(problem.v_size)),
     )
-    return Launch(
-        attention_kernel,
-        (tiling(problem, plan).num_items, 1, 1),
-        (
-            *tensors,
-            *arguments.option_arguments(problem, args),
-            *arguments.common_arguments(problem, plan, args),
-            *blocks,
-        ),
-        {"num_warps": 4 if max(problem.head_size, problem.v_size) <= 128 else 8, "num_stages": plan.stages},
-    )
+    options = {"num_warps": 4 if max(problem.head_size, problem.v_size) <= 128 else 8, "num_stages": plan.stages}
+    return Launch(attention_kernel, (work.num_items, 1, 1), values, options)
 
 
 def _merge_launch(problem: Problem, plan: Plan, args: Args) -> Launch:
@@ -185,6 +186,6 @@ def launches(problem: Problem, plan: Plan, args: Args, main: Callable[..., Launc
     """Return the main kernel's launch, after the table's and before the merge's where the call needs those."""
     if 0 in args.q.shape:
         return []
-    table = [_table_launch(problem, plan, args)] if table_words(problem, plan) else []
+    table = [table_launch(problem, plan, args.workspace, args.image_ids)] if table_words(problem, plan) else []
     merge = [_merge_launch(problem, plan, args)] if tiling(problem, plan).num_partials else []
     return [*table, main(problem, plan, args), *merge]

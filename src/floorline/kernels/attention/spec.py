@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from floorline.kernels.attention.plan import Problem
+from floorline.kernels.attention.plan import MAX_PACK, Problem
 from floorline.kernels.lengths import LENGTH_AXES, split
 from floorline.kernels.spec_types import (
     FLOAT_DTYPES,
@@ -79,7 +79,11 @@ def _signature(name: str, op_type: str, more_axes: dict[str, str], *inputs: Argu
     def problems(n: Axes) -> list[Problem]:
         sizes = (n["q_len"], n.get(keys, n.get("kv_len", n["q_len"])), n["batch_size"], n["num_heads"], n["head_dim"])
         masks = ("none", "causal") if mask == "none" else (mask,)
-        return [Problem(*sizes, each, False, regular) for each in masks for regular in (True, False)]
+        groups = [2**power for power in range(MAX_PACK.bit_length()) if n["num_heads"] % 2**power == 0]
+        return [
+            *(Problem(*sizes, each, False, True, group=group, plain=False) for each in masks for group in groups),
+            *(Problem(*sizes, each, False, regular) for each in masks for regular in (True, False)),
+        ]
 
     scale = Argument("scale", None, ("float32",), "Of the scores.", ("sm_scale", "softmax_scale"), optional=True)
     return Signature(
@@ -122,8 +126,19 @@ CACHED = _signature(
 
 _KV_HEADS = {"num_kv_heads": "Key and value heads."}
 _KV = ("batch_size", "q_len", "num_kv_heads", "head_dim")
+
+
+def _causal_problems(n: Axes) -> list[Problem]:
+    if "num_kv_heads" not in n:  # the unmasked signature poses the problems of every group
+        return []
+    sizes = (n["q_len"], n["q_len"], n["batch_size"], n["num_heads"], n["head_dim"], "causal", False)
+    group = max(n["num_heads"] // max(n["num_kv_heads"], 1), 1)
+    return [Problem(*sizes, regular, group=group, window=n.get("window", 0)) for regular in (True, False)]
+
+
 CAUSAL = replace(
     DENSE,
+    problems=_causal_problems,
     name="causal_attention",
     label="attention, causal",
     op_type="causal_attention",
@@ -169,7 +184,8 @@ def _ragged_problems(n: Axes) -> list[Problem]:
     if "total_q" not in n:  # the axes of a batched call pose no packed problem
         return []
     sizes = (n["total_q"], n["total_kv"], n["len_indptr"] - 1, n["num_qo_heads"], n["head_dim"])
-    return [Problem(*sizes, "causal", True, regular, n.get("vo_dim", 0)) for regular in (True, False)]
+    group = max(n["num_qo_heads"] // max(n["num_kv_heads"], 1), 1)
+    return [Problem(*sizes, "causal", True, regular, n.get("vo_dim", 0), group) for regular in (True, False)]
 
 
 _PACKED_Q, _PACKED_KV = ("total_q", "num_qo_heads", "head_dim"), ("total_kv", "num_kv_heads", "head_dim")

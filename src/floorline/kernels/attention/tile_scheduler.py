@@ -1,12 +1,11 @@
 # mypy: allow-untyped-defs
-"""The tile scheduler: which queries and keys a work item covers. Triton and Gluon kernels both call it.
+"""Which queries and keys a work item of the portable or the split kernel covers, and the table that all kernels read.
 
 A tile is BLOCK_M queries of one head, and a work item is a tile, or one split of a tile's keys. Keys are numbered
 within their sequence, the cached prefix first. Every mask is a `kv_limit` that never falls from one query to the next.
 The workspace starts with a table of int32, where one is needed:
 
     1             the next item that no CTA has taken
-    2 * num_seqs  each sequence's first padded key, and the end of its last (block-causal only)
     q_len         each query's kv_limit (block-causal only)
 """
 
@@ -81,7 +80,7 @@ def locate_tile(m_block, sched, BLOCK_M: tl.constexpr):
 def kv_limit(row, q_end, kv_len, sched, MASK: tl.constexpr):
     """Return how many leading keys the query `row` may see."""
     if MASK == BLOCK_CAUSAL:
-        return tl.load(sched.table + 1 + 2 * sched.num_seqs + tl.minimum(row, q_end - 1))
+        return tl.load(sched.table + 1 + tl.minimum(row, q_end - 1))
     elif MASK == CAUSAL:
         return kv_len - tl.minimum(tl.maximum(q_end - 1 - row, 0), kv_len)
     else:
@@ -138,26 +137,13 @@ def _store_kv_limits(limits, image_ids, first_row, q_len, kv_len, BLOCK: tl.cons
     tl.store(limits + row, tl.minimum(tl.associative_scan(ends, 0, _min, reverse=True), later_end), row < q_len)
 
 
-@triton.jit(do_not_specialize=["valid_b", "q_len", "kv_len", "num_seqs", "num_ctas"])
-def attention_table_kernel(
-    workspace, image_ids, key_valid, valid_b, q_len, kv_len, num_seqs, num_ctas,
-    MASK: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """Fill the table. The first `num_seqs` programs find a sequence's padding, and the rest BLOCK queries' limits."""
+@triton.jit(do_not_specialize=["q_len", "kv_len", "num_ctas"])
+def attention_table_kernel(workspace, image_ids, q_len, kv_len, num_ctas, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    """Fill the table. Under a block-causal mask, each program finds BLOCK queries' limits."""
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
-    table, pid, offsets = workspace.to(tl.pointer_type(tl.int32)), tl.program_id(0), tl.arange(0, BLOCK)
-    if pid == 0:
+    table = workspace.to(tl.pointer_type(tl.int32))
+    if tl.program_id(0) == 0:
         tl.store(table, num_ctas)  # each CTA's first item is its own index
-    if MASK == BLOCK_CAUSAL:
-        if pid >= num_seqs:
-            _store_kv_limits(table + 1 + 2 * num_seqs, image_ids, (pid - num_seqs) * BLOCK, q_len, kv_len, BLOCK)
-        elif key_valid is not None:
-            pad_start, pad_end = kv_len, 0
-            for start in range(0, kv_len, BLOCK):
-                key = start + offsets
-                padded = tl.load(key_valid + pid.to(tl.int64) * valid_b + key, key < kv_len, 1) == 0
-                pad_start = tl.minimum(pad_start, tl.min(tl.where(padded, key, kv_len)))
-                pad_end = tl.maximum(pad_end, tl.max(tl.where(padded, key + 1, 0)))
-            tl.store(table + 1 + 2 * pid, pad_start)
-            tl.store(table + 2 + 2 * pid, pad_end)
+    if image_ids is not None:
+        _store_kv_limits(table + 1, image_ids, tl.program_id(0) * BLOCK, q_len, kv_len, BLOCK)

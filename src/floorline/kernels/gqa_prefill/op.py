@@ -1,10 +1,13 @@
 """`gqa_prefill`: its contract and argument checks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from floorline.kernels.attention.op import suits_tma
+from floorline.kernels.attention.plan import MAX_STRIDE_BYTES
 from floorline.kernels.attention.spec import causal_pairs
 from floorline.kernels.gqa_decode import checks
 from floorline.kernels.gqa_decode.reference import OPTIONS, store
@@ -73,12 +76,43 @@ def _check(args: plan.Args) -> None:
     checks.check_call(args, _batch(args))
 
 
+def _is_regular(args: plan.Args) -> bool:
+    """Return whether the tensors' layouts and types and the scale suit the hopper kernel."""
+    if not all(map(suits_tma, (args.q, args.k_cache, args.v_cache, args.output))) or 0 in args.k_cache.shape:
+        return False
+    if args.k_cache.dtype == torch.int8 and args.q.dtype == torch.float16:  # fp16 lacks the range of codes times scales
+        return False
+    first_axis = 0 if checks.page_numbers(args) or args.k_scale else 1  # else a batch row is addressed in 64 bits
+    for meta in filter(None, (args.k_cache, args.v_cache, args.k_scale, args.v_scale)):
+        if any(stride * meta.dtype.itemsize >= MAX_STRIDE_BYTES for stride in meta.strides[first_axis:]):
+            return False
+    return args.sm_scale is None or args.sm_scale >= 1e-30
+
+
 def _problem(args: plan.Args) -> plan.Problem:
     checks.check_outputs(args)
     (tokens, heads, size), (_, page_size, kv_heads, _) = args.q.shape, args.k_cache.shape
     sizes = (tokens, _batch(args), checks.expected_context(args, _batch(args)), kv_heads, heads // kv_heads, size)
     cache = {torch.int8: "int8", checks.FP8: "fp8"}.get(args.k_cache.dtype, "half")
-    return plan.Problem(*sizes, page_size if checks.page_numbers(args) else 0, cache, checks.is_aligned(args))
+    return plan.Problem(
+        *sizes, page_size if checks.page_numbers(args) else 0, cache, checks.is_aligned(args), _is_regular(args)
+    )
+
+
+def _selftest(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+    """Build a ragged call on pages that TMA loads, and one on pages that are gathered."""
+    generator = torch.Generator(device).manual_seed(0)
+    q, cache = (
+        torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+        for shape in ((400, 16, 64), (2048, 1, 64))
+    )
+    cu_seqlens, lengths = torch.tensor([0, 77, 400], device=device), torch.tensor([99, 1000], device=device)
+
+    def call(page_size: int) -> Tensor:
+        pages, table = cache.view(-1, page_size, 1, 64), torch.arange(2048 // page_size, device=device).flip(0)
+        return gqa_prefill(q, pages, pages.flip(0), cu_seqlens, lengths, page_table=table.view(2, -1))
+
+    return lambda: (call(16), call(4))
 
 
 def _reference(args: plan.Args[Tensor]) -> None:
@@ -108,6 +142,7 @@ _OP = Op(
     planner=plan,
     reference=_reference,
     max_length=lambda problem: MAX_QUERIES // (problem.kv_heads * problem.group) - problem.batch,
+    selftest=_selftest,
     matmul_flops=_matmul_flops,
     touched=lambda args: checks.touched_keys(args, _keys_read(args)),
 )

@@ -228,7 +228,7 @@ def shfl_idx(x, lane):
 def st_global(target, values, pred):
     """Store a tuple of 1, 2 or 4 words in each thread where `pred` holds. Gluon stores a scalar from one thread."""
     DATA: gl.constexpr = ("b32 [$1], $3", "v2.b32 [$1], {$3, $4}", "v4.b32 [$1], {$3, $4, $5, $6}")[len(values) // 2]
-    _asm("@$2 st.global." + DATA + "; // $0", "=r,l,b" + ",r" * len(values), (target, pred) + values)  # noqa: RUF005
+    _asm("@$2 st.global." + DATA + "; // $0", "=r,l,b" + ",r" * len(values), (target.to(gl.int64), pred) + values)  # noqa: RUF005
 
 
 @jit
@@ -337,3 +337,44 @@ def setmaxnreg_dec(COUNT: gl.constexpr):
 @jit
 def setmaxnreg_inc(COUNT: gl.constexpr):
     _asm("setmaxnreg.inc.sync.aligned.u32 $1; // $0", "=r,n", [COUNT])
+
+
+@jit
+def bits_from(first):
+    """Return a word whose bits from `first` up are set. `first` may be any number."""
+    return gl.inline_asm_elementwise("shl.b32 $0, -1, $1;", "=r,r", [gl.maximum(first, 0)], gl.int32, True, 1)
+
+
+@jit
+def tanh_approx(x):
+    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1)
+
+
+@jit
+def st_shared_v4(address, words, pred):
+    _asm("@$2 st.shared.v4.b32 [$1], {$3, $4, $5, $6}; // $0", "=r,r,b,r,r,r,r", (address, pred) + words)  # noqa: RUF005
+
+
+@jit
+def cp_async_16_or_zeros(address, source, hidden, pred):
+    """Where `pred` holds, start a copy of 16 bytes to shared memory. If `hidden`, it reads nothing and writes zeros."""
+    _asm("@$4 cp.async.cg.shared.global [$1], [$2], 16, $3; // $0", "=r,r,l,b,b", [address, source, hidden, pred])
+
+
+@jit
+def cp_async_mbarrier_hold(address):
+    """Keep an mbarrier's phase from completing until the thread's copies have landed. It counts as no arrival."""
+    _asm("cp.async.mbarrier.arrive.shared.b64 [$1]; // $0", "=r,r", [address])
+
+
+@jit
+def redux_min(x):
+    """Return the warp's least `x`, in a uniform register."""
+    return _asm("redux.sync.min.u32 $0, $1, -1;", "=r,r", [x])
+
+
+@jit
+def ld_shared_v2(address):
+    return gl.inline_asm_elementwise(
+        "ld.shared.v2.b32 {$0, $1}, [$2];", "=r,=r,r", [address], (gl.int32, gl.int32), False, 1
+    )

@@ -1,0 +1,179 @@
+"""The launches of the streaming kernel, for `attention`, `block_causal_attention` and `gqa_prefill` alike."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from floorline.kernels.attention import portable
+from floorline.kernels.attention.arguments import NO_WINDOW, as_bhtd, with_strides, workspace_argument
+from floorline.kernels.attention.hopper import config
+from floorline.kernels.attention.hopper.config import BARRIER_BYTES, Config, Pipe
+from floorline.kernels.attention.hopper.merge import attention_streaming_merge_kernel
+from floorline.kernels.attention.hopper.scheduler import divisor_arguments
+from floorline.kernels.attention.hopper.streaming import attention_streaming_kernel
+from floorline.kernels.attention.plan import (
+    TILE_BYTES,
+    Plan,
+    Problem,
+    is_uneven,
+    padded,
+    stored_width,
+    table_words,
+    tiling,
+)
+from floorline.kernels.planning import ceil_div
+from floorline.kernels.runtime.gluon import tma_descriptor
+from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.tensor_meta import TensorMeta
+
+SECTION_BYTES = 16 * 2**20  # of keys and values. Each half of L2 keeps its own copy, so 25 MB is all that it holds
+
+
+@dataclass(frozen=True)
+class Call:
+    """The tensors and options of a call, as the kernel takes them."""
+
+    q: TensorMeta
+    k: TensorMeta
+    v: TensorMeta
+    output: TensorMeta
+    lse: tuple[Any, ...]  # the tensor or None, its batch, head and token strides, and its unit
+    workspace: TensorMeta
+    scale: float
+    sink: TensorMeta | None
+    window: int
+    cap_scale: float | None
+    cu_seqlens: TensorMeta | None
+    kv_len: int  # as `scheduler.Schedule` has it
+    cu_seqlens_k: TensorMeta | None = None
+    key_valid: TensorMeta | None = None
+    image_ids: TensorMeta | None = None
+    k_prefix: TensorMeta | None = None
+    v_prefix: TensorMeta | None = None
+    seq_lens: TensorMeta | None = None
+    page_table: TensorMeta | None = None  # or `kv_indices`
+    kv_indptr: TensorMeta | None = None
+    first_key: TensorMeta | None = None
+    cache: str = "half"
+    scales: tuple[Any, ...] = (None,) * 8  # K's and then V's, each with its strides by page, block and head
+    scale_block: int = 0
+    dropped: TensorMeta | None = None
+
+
+def _box_keys(problem: Problem, plan: Plan, call: Call) -> int:
+    """Return the keys of a TMA box, or 0 to gather. TMA is slow on rows that end within a sector of 32 bytes."""
+    page_size = call.k.shape[1] if call.page_table else 0
+    keys = math.gcd(plan.keys, page_size, 16 if page_size and call.window < NO_WINDOW else 128)
+    return keys if keys >= 16 and call.cache == "half" and problem.head_size % 16 == problem.v_size % 16 == 0 else 0
+
+
+def _consumer_registers(problem: Problem, plan: Plan, call: Call) -> int:
+    """Leave the producer what the consumers can spare. ptxas puts the operands of wgmmas from register 24 up."""
+    least = 8 * ceil_div(24 + problem.v_size // 2 + 3 * plan.keys // 4 + 8, 8)
+    return max(least, 144 if plan.rows == 192 else 216 if call.cache == "half" else 192)
+
+
+def _config(problem: Problem, plan: Plan, call: Call) -> Config:
+    q_row, v_row = 2 * stored_width(problem.head_size), 2 * stored_width(problem.v_size)
+    row_bytes, box_keys = math.gcd(q_row, v_row, 128), _box_keys(problem, plan, call)
+    page_size = call.k.shape[1] if call.page_table else 0
+    # An lse needs the sums of the probs before they are rounded. TMA would overwrite ones in a chunk that it loads.
+    summed_by_pv = not call.lse[0] and call.cache == "half" and max(q_row, v_row) <= 256
+    summed_by_pv = summed_by_pv and (2 * problem.v_size == v_row or not box_keys)
+    v_stage = plan.keys * (v_row + row_bytes if summed_by_pv and 2 * problem.v_size == v_row else v_row)
+    q_stages = min(4, (TILE_BYTES - plan.stages * (plan.keys * q_row + v_stage)) // (plan.rows * q_row))
+    pipes, start = [], BARRIER_BYTES
+    for stage_bytes, row, stages in (
+        (plan.rows * q_row, q_row, q_stages),
+        (plan.keys * q_row, q_row, plan.stages),
+        (v_stage, v_row, plan.stages),
+    ):
+        pipes.append(Pipe(start, stage_bytes, row // row_bytes, stages, 64 * len(pipes), 64 * len(pipes) + 32))
+        start += stages * stage_bytes
+    return Config(
+        dtype="bf16" if call.q.dtype == torch.bfloat16 else "f16",
+        head_size=problem.head_size,
+        v_size=problem.v_size,
+        rows=plan.rows,
+        keys=plan.keys,
+        pack=plan.pack,
+        row_bytes=row_bytes,
+        box_keys=box_keys,
+        page_size=page_size,
+        alignment=plan.keys // 4 if call.cache == "int8" else box_keys if page_size and box_keys else 1,
+        cache=call.cache,
+        scale_block=call.scale_block,
+        has_dropped=call.dropped is not None,
+        block_causal=problem.mask == "images",
+        staged=q_stages > 1 and v_row <= q_row,
+        summed_by_pv=summed_by_pv,
+        partial_width=padded(problem.v_size),
+        consumer_registers=_consumer_registers(problem, plan, call),
+        q=pipes[0],
+        k=pipes[1],
+        v=pipes[2],
+        smem_bytes=start + 128,
+    )
+
+
+def _descriptor(meta: TensorMeta | None, tokens: int, heads: int, C: Config) -> Any:
+    """Describe a tensor as [batch or page, token, head, channel], in boxes of one chunk of channels."""
+    if not (meta and tokens):
+        return None
+    view = as_bhtd(meta)
+    shape, strides = (tuple(each[axis] for axis in (0, 2, 1, 3)) for each in (view.shape, view.strides))
+    return tma_descriptor(replace(view, shape=shape, strides=strides), 1, tokens, heads, C.row_bytes // 2)
+
+
+def _section(problem: Problem, plan: Plan) -> int:
+    """Return how many packs of heads have keys and values that stay in L2 together."""
+    keys = min(problem.keys, 2 * ceil_div(problem.keys, problem.batch)) if problem.packed else problem.keys
+    keys = min(keys, 4 * problem.window or keys)
+    kv_heads = max(1, SECTION_BYTES // (2 * keys * (problem.head_size + problem.v_size)))
+    units = problem.heads // plan.pack * (1 if problem.packed else problem.batch)
+    if is_uneven(problem) and not plan.dynamic:  # only then do waves that run forth and back even out
+        return units
+    most = min(units, kv_heads * problem.group // plan.pack, 2**12)
+    return next(count for count in range(most, 0, -1) if units % count == 0)
+
+
+def streaming_launches(problem: Problem, plan: Plan, call: Call) -> list[Launch]:
+    if 0 in call.q.shape:
+        return []
+    C, work, words = _config(problem, plan, call), tiling(problem, plan), table_words(problem, plan)
+    workspace = workspace_argument(problem, plan, call.workspace, call.output)
+    outputs, split_tiles = (*with_strides(call.output), *call.lse, workspace, words), work.tiles - work.whole_tiles
+    prefix_len, table = call.k_prefix.shape[1] if call.k_prefix else 0, call.page_table
+    divisors = (
+        work.num_splits,
+        _section(problem, plan),
+        work.tiles_per_head,
+        problem.heads // plan.pack,
+        problem.group,
+    )
+    values = (
+        _descriptor(call.q, 64 // plan.pack, plan.pack, C),
+        _descriptor(call.output, 16 // plan.pack, plan.pack, C),
+        *(_descriptor(meta, C.box_keys, 1, C) for meta in (call.k, call.v, call.k_prefix, call.v_prefix)),
+        *outputs,
+        *(value for divisor in divisors for value in divisor_arguments(divisor)),
+        *(words + 4 * split_tiles, words + 4 * split_tiles + work.num_partials * plan.rows * C.partial_width),
+        *(work.whole_tiles if split_tiles else 0, split_tiles, problem.length, call.kv_len, prefix_len, problem.batch),
+        *(int(problem.mask == "causal"), int(plan.dynamic), call.scale, call.sink, call.window, call.cap_scale),
+        *(value for meta in (call.k, call.v, call.k_prefix, call.v_prefix) for value in with_strides(meta)),
+        *(call.cu_seqlens, call.cu_seqlens_k, call.key_valid, call.key_valid.strides[0] if call.key_valid else None),
+        *(call.seq_lens, table, call.kv_indptr, table.strides[0] if table else None, call.k.shape[0], call.first_key),
+        *(*call.scales, call.dropped, config.as_constexpr(C)),
+    )
+    grid = (plan.programs if plan.dynamic else min(plan.programs, work.num_items), 1, 1)
+    options = {"num_warps": 4, "launch_pdl": True, "maxnreg": {64: 232, 128: 168, 192: 128}[plan.rows]}
+    launches = [portable.table_launch(problem, plan, workspace, call.image_ids)] if words else []
+    launches.append(Launch(attention_streaming_kernel, grid, values, options))
+    if split_tiles:
+        rows = min(64, 1024 // C.partial_width)
+        values = (*outputs, work.num_splits, plan.rows, plan.pack, problem.v_size, C.partial_width, rows)
+        grid = (split_tiles, ceil_div(min(plan.rows, problem.length * plan.pack), rows), 1)
+        launches.append(Launch(attention_streaming_merge_kernel, grid, values, {"launch_pdl": True}))
+    return launches
