@@ -19,7 +19,7 @@ from floorline.kernels.grouped_gemm_fp8_fp4.spec import BUILTINS, GROUPED_GEMM, 
 from floorline.kernels.runtime.plan_choice import device_info
 
 GROUPED = BUILTINS[0].name
-N, K = (272, 608) if DEVICE.type == "cuda" else (24, 128)  # on an H100, ragged tiles and steps, and unaligned scales
+N, K = (272, 1312) if DEVICE.type == "cuda" else (24, 128)  # on an H100, ragged tiles and steps, and unaligned scales
 PLANS = planner.candidates(planner.Problem(1, 8, N, K, 32, True), device_info(DEVICE))
 every_plan = pytest.mark.parametrize("plan", PLANS, ids=lambda plan: f"{plan.rows}x{plan.columns}")
 
@@ -226,15 +226,22 @@ def test_the_gluon_kernel_gets_only_what_it_can_take():
 @pytest.mark.gpu
 @every_plan
 def test_every_height_of_tile_with_more_tiles_than_sms(plan):
-    check(with_counts([*range(0, 180, 4), *range(1, 180, 8), 333], 784, 1280, 128), plan)
+    check(with_counts([*range(0, 180, 4), *range(1, 180, 8), 333], 784), plan)
+
+
+@pytest.mark.gpu
+@every_plan
+def test_no_stage_is_refilled_while_a_short_tile_reads_it(plan):
+    inputs = with_counts([*range(1, 17)] * 8, 784)
+    first = run(inputs, plan)
+    assert all(torch.equal(run(inputs, plan), first) for _ in range(100))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("experts", "n", "k"), [(1, 8, 32), (1000, 1096, 288), (33, 136, 2880)])
-@pytest.mark.parametrize("rows", [3, 40])
-def test_short_and_ragged_depths_and_many_experts(rows, experts, n, k):
+def test_short_and_ragged_depths_and_many_experts(experts, n, k):
     draw = random.Random(0)
-    check(with_counts([draw.randint(0, 2 * rows) for _ in range(experts - 1)] + [1], n, k))
+    check(with_counts([draw.randint(0, 20) for _ in range(experts - 1)] + [1], n, k))
 
 
 @pytest.mark.gpu

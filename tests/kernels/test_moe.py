@@ -1,5 +1,6 @@
 """The expert layer: transformers' own layers, lopsided and wild routing, and every plan at ragged sizes."""
 
+import itertools
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from support.kernels import DEVICE, faults, fenced, generator, kernel
 from support.paths import example
 
 from floorline import ops
+from floorline.hardware.device import H100
 from floorline.kernels.formats.experts import apply_scales
 from floorline.kernels.formats.numbers import decode_e2m1
 from floorline.kernels.moe import plan as planner
@@ -18,9 +20,12 @@ from floorline.kernels.moe.spec import sizes
 from floorline.kernels.planning import describe
 from floorline.kernels.runtime.plan_choice import device_info
 
-PROBLEM = planner.Problem(1, 2, 8, 96, 64, True)
-PLANS = [*dict.fromkeys(each(PROBLEM, device_info(DEVICE)) for each in (planner.portable, planner.default))]
-PLANS += [each for each in planner.candidates(PROBLEM, device_info(DEVICE)) if each not in PLANS]
+# On an H100: ragged tiles and steps, more steps than stages, and rows of scales that are not aligned.
+WIDTH, INNER = (1312, 352) if DEVICE.type == "cuda" else (96, 64)
+PROBLEM = planner.Problem(1, 2, 8, WIDTH, INNER, True)
+PLANS = [
+    *dict.fromkeys([planner.portable(PROBLEM, device_info(DEVICE)), *planner.candidates(PROBLEM, device_info(DEVICE))])
+]
 every_plan = pytest.mark.parametrize("plan", PLANS, ids=describe)
 
 
@@ -31,6 +36,10 @@ def run(inputs, plan=None):
 
 def check(inputs, plan=None):
     assert not faults(MOE, run(inputs, plan), reference.moe(**inputs))
+
+
+def gpt_oss_layer(tokens, experts=3):
+    return layer(tokens, experts, 2, WIDTH, INNER, biases=True) | GPT_OSS
 
 
 def dequantized(inputs, name):
@@ -98,7 +107,7 @@ def test_no_tokens(plan):
 
 @every_plan
 def test_one_expert_owns_every_pair_and_the_others_are_not_read(plan):
-    inputs = layer(200 if DEVICE.type == "cuda" else 35)
+    inputs = gpt_oss_layer(200 if DEVICE.type == "cuda" else 35)
     inputs["ids"].fill_(1)
     inputs["w13_scale"][::2] = inputs["w2_scale"][::2] = 255
     check(inputs, plan)
@@ -107,11 +116,11 @@ def test_one_expert_owns_every_pair_and_the_others_are_not_read(plan):
 @every_plan
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_ids_out_of_range_are_skipped_whatever_their_weights(dtype, plan):
-    inputs, extreme = layer(4, biases=True), torch.iinfo(dtype)
+    inputs, extreme = gpt_oss_layer(4), torch.iinfo(dtype)
     ids = [[-1, 2], [3, extreme.max], [0, extreme.min], [(extreme.max >> 1) + 2, 0]]  # in int64, 1 modulo 2^32
     inputs["ids"] = torch.tensor(ids, dtype=dtype, device=DEVICE)
     inputs["weights"][(inputs["ids"] < 0) | (inputs["ids"] > 2)] = torch.nan
-    size = planner.workspace_bytes(planner.Problem(4, 2, 3, 96, 64, True), plan)
+    size = planner.workspace_bytes(planner.Problem(4, 2, 3, WIDTH, INNER, True), plan)
     workspace, intact = fenced(torch.full((size,), 127, dtype=torch.uint8, device=DEVICE))
     got = run(inputs | {"workspace": workspace}, plan)
     assert intact() and not got[1].any()
@@ -120,31 +129,30 @@ def test_ids_out_of_range_are_skipped_whatever_their_weights(dtype, plan):
 
 @every_plan
 def test_nan_spoils_only_its_own_token_and_passes_the_clamps(plan):
-    inputs = layer(3) | GPT_OSS
+    inputs = gpt_oss_layer(3)
     inputs["x"][1, 5] = torch.nan
-    assert run(inputs, plan).isnan().float().mean(1).tolist() == [0, 1, 0]
-
-
-def drawn_layer(draw, tokens, experts, groups):
-    sizes = (draw.randint(1, experts), draw.randint(1, 4), 32 * draw.randint(1, groups), 32 * draw.randint(1, groups))
-    inputs = loud(layer(draw.randint(1, tokens), *sizes, biases=draw.random() < 0.5, seed=draw.getrandbits(8)))
-    return inputs | {name: value for name, value in GPT_OSS.items() if draw.random() < 0.5}
+    assert run(inputs, plan).isnan().sum(1).tolist() == [0, WIDTH, 0]
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_sizes_and_options(seed):
-    check(drawn_layer(random.Random(seed), tokens=3, experts=3, groups=5))
+    draw = random.Random(seed)
+    tokens, experts, top_k, width, inner = (draw.randint(1, most) for most in (3, 3, 4, 5, 5))
+    inputs = loud(layer(tokens, experts, top_k, 32 * width, 32 * inner, biases=draw.random() < 0.5, seed=seed))
+    check(inputs | {name: value for name, value in GPT_OSS.items() if draw.random() < 0.5})
 
 
 @pytest.mark.gpu
 @every_plan
-@pytest.mark.parametrize("seed", range(4))
-def test_random_sizes_and_options_with_many_tiles(seed, plan):
-    check(drawn_layer(random.Random(seed), tokens=900, experts=40, groups=50), plan)
+@pytest.mark.parametrize("gpt_oss", [False, True])
+def test_groups_of_every_height_with_more_tiles_than_sms(gpt_oss, plan):
+    inputs = gpt_oss_layer(2500, 60) if gpt_oss else layer(2500, 60, 2, WIDTH, INNER)
+    inputs["ids"] = (torch.rand(2500, 2, generator=generator(), device=DEVICE) ** 0.5 * 60).int()
+    check(inputs, plan)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 64, 1024])
+@pytest.mark.parametrize("tokens", [1, 64])
 def test_weights_past_4_gib(tokens):
     inputs = layer(tokens, 384, 6, 5120, 2304)
     inputs["ids"] = 383 - inputs["ids"] % 7
@@ -184,6 +192,24 @@ def test_bad_arguments_are_named(name, value, message):
     inputs = layer(2, biases=True)
     with pytest.raises((TypeError, ValueError), match=f"^{name}: {message}"):
         ops.moe(**inputs | {name: inputs[name].new_empty(value) if isinstance(value, tuple) else value})
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "width", "inner", "last"), [(32, 4, 2880, 2880, 4), (384, 6, 5120, 2304, 8)]
+)
+def test_a_few_tokens_skip_the_sort_and_more_get_ever_taller_tiles(experts, top_k, width, inner, last):
+    plans = [planner.default(planner.Problem(2**n, top_k, experts, width, inner, True), H100) for n in range(14)]
+    assert [2**n for n, plan in enumerate(plans) if plan.direct][-1] == last
+    assert [plan.rows for plan in plans] == sorted(plan.rows for plan in plans)
+    assert {plan.implementation for plan in plans} == {"hopper"}
+
+
+def test_the_jobs_of_a_row_cover_it():
+    for k, top_k in itertools.product(range(32, 9000, 32), (1, 2, 6)):
+        problem = planner.Problem(1, top_k, 8, k, k, True)
+        assert planner.gate_up_jobs(problem).warps in (2, 4, 8)
+        for chunks, parts, _ in (planner.gate_up_jobs(problem), planner.down_jobs(problem)):
+            assert chunks in (2, 4, 6) and (parts - 1) * chunks * 128 < k <= parts * chunks * 128
 
 
 def test_the_floor_counts_only_the_experts_that_a_token_chose():

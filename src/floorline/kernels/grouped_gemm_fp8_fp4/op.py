@@ -44,8 +44,8 @@ def grouped_gemm_fp8_fp4(
         workspace: uint8 scratch memory, in place of allocating it. The `hopper` kernel needs about 2 M K bytes.
 
     Rows must be contiguous and may have any stride. The `hopper` kernel needs contiguous weights and scales, up to
-    512 experts, K divisible by 256, and N of 256 or more and divisible by 8. It is exact for weight scales from 2^-60
-    to 2^64 and activations below 2^63; smaller weights fade to 0, and larger operands give NaN or an infinity.
+    1024 experts, and N divisible by 8. It is exact for weight scales from 2^-60 to 2^64 and activations below 2^63;
+    smaller weights fade to 0, and larger operands give NaN or an infinity.
     """
     *_, output, _ = _OP([a, a_scale, w, w_scale, offsets, out, workspace], ())
     return output
@@ -82,8 +82,8 @@ def _problem(args: plan.Args) -> plan.Problem:
 
 
 def _selftest(device: torch.device) -> Callable[[], Tensor]:
-    """Build a call with every height of tile, more tiles than SMs, and more steps than stages."""
-    generator, n, k = torch.Generator(device).manual_seed(0), 1296, 1280
+    """Build a call with every height of tile, more tiles than SMs, more steps than stages, and a ragged one."""
+    generator, n, k = torch.Generator(device).manual_seed(0), 1296, 1312
     counts = torch.tensor([0, *range(0, 200, 7)], device=device)
     m, experts = int(counts.sum()), len(counts) - 1
 

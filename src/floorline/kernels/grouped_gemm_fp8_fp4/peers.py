@@ -53,7 +53,8 @@ def _humming(inputs: Inputs, fp8: bool, split: bool) -> Prepared:
         for name, value in _operands(inputs, fp8).items():
             operands[name].copy_(value)
 
-    tuning = humming_tuning(layer.humming_config, len(operands["inputs"]), _GROUPED) | {"use_stream_k": split}
+    tuning = humming_tuning(layer.humming_config, len(operands["inputs"]), _GROUPED)
+    tuning["use_stream_k"] = split
     for name in ("block_shape", "warp_shape") if fp8 else ():  # from 128 rows up, its FP8 tiles are 30 times slower
         tuning[name] = (min(tuning[name][0], 96), *tuning[name][1:])
     settings = {"compute_config": {"gemm_type": _GROUPED}, "tuning_config": [[0, 2**30, tuning]]}

@@ -10,7 +10,7 @@ WEIGHT_GROUP = 32
 CONSUMER_COLUMNS = 128  # of one warpgroup of the Gluon kernel
 MAX_HOPPER_EXPERTS = 1024  # one warp searches them, in two rounds of 32
 LINE = 128  # bytes. A workspace's parts start on lines, and are placed by them, which fits in 32 bits
-SPAN_DEPTH = 2048  # of K, in the tiles that a CTA claims at once: claiming takes about as long as 512 do
+SPAN_DEPTH = 2048  # of K, in the tiles that a CTA claims at once, so that claiming stays ahead of loading
 
 
 class Args(Arguments[T]):
@@ -53,13 +53,13 @@ def portable(problem: Problem, device: Device) -> Plan:
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    """List plans from the shortest tiles to the tallest, each with as many stages as shared memory holds."""
+    """List plans from the shortest tiles to the tallest. Shared memory holds three stages of each."""
     fits = problem.k > 0 and problem.n > 0 and problem.n % 8 == 0
     if not (device.sm == (9, 0) and problem.dense and fits and problem.experts <= MAX_HOPPER_EXPERTS):
         return [portable(problem, device)]
     sms = device.multiprocessors
     # Two CTAs an SM cover each other's starts and ends, which gains up to 5% for a few experts.
-    return [Plan(32, 128, 256, 3, 2 * sms), Plan(64, 128, 128, 4, 2 * sms), Plan(176, 256, 128, 3, sms)]
+    return [Plan(32, 128, 256, 3, 2 * sms), Plan(64, 256, 256, 3, sms), Plan(176, 256, 128, 3, sms)]
 
 
 def default(problem: Problem, device: Device) -> Plan:
@@ -69,12 +69,8 @@ def default(problem: Problem, device: Device) -> Plan:
 
 
 def heights(plan: Plan) -> tuple[int, ...]:
-    """Return the heights of tile that a Gluon plan has a mainloop for. Under 64, dequantising takes the time."""
-    return tuple(
-        height
-        for height in (8, 16, 32, *range(48, 257, 16))
-        if height <= plan.rows and (height >= 32 or plan.rows <= 64)
-    )
+    """Return the heights of tile that a Gluon plan has a mainloop for. A tall plan seldom needs the lowest."""
+    return (*((8, 16) if plan.rows <= 64 else ()), *range(32, plan.rows + 1, 16))
 
 
 def span(problem: Problem, plan: Plan) -> int:

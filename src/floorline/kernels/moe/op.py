@@ -1,6 +1,7 @@
 """`moe`: its contract, checks and registration."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,7 +64,8 @@ def moe(
 
     Rows must be contiguous and may have any stride. The `hopper` kernels need contiguous weights and scales, up to 1024
     experts, and those tensors and the rows of `x` aligned to 16 bytes. They are exact for weight scales from 2^-60 to
-    2^64 and activations below 2^63; smaller weights fade to 0, and larger operands give NaN or an infinity.
+    2^64 and activations below 2^63, whose products are above 2^-60. Smaller ones fade to 0, and larger ones give NaN or
+    an infinity.
     """
     tensors = [x, ids, weights, w13, w13_scale, w2, w2_scale, w13_bias, w2_bias, out, workspace]
     return _OP(tensors, (interleaved, limit, alpha, up_offset))[-2]
@@ -133,7 +135,7 @@ def _flops(args: plan.Args) -> int:
 
 def _selftest(device: torch.device) -> Callable[[], Tensor]:
     """Build a call with groups of many heights, ragged tiles and steps, and rows of scales that are not aligned."""
-    source = {"generator": torch.Generator(device).manual_seed(0), "device": device}
+    source: dict[str, Any] = {"generator": torch.Generator(device).manual_seed(0), "device": device}
     tokens, experts, width, inner = 700, 24, 1312, 352
     x, weights = torch.randn(tokens, width, **source).bfloat16(), torch.rand(tokens, 3, **source)
     ids = (torch.rand(tokens, 3, **source) ** 3 * experts).int()

@@ -10,8 +10,10 @@ from floorline.kernels.grouped_gemm_fp8_fp4.plan import LINE
 from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.arguments import Arguments, T
 
-DIRECT_ROWS = 8  # of weights, in a job of the direct kernels
-CHUNK = 128  # of K, in one load of a quad there
+MAX_DIRECT_SIZE = 2**18  # of D and I, which lie along the grid's second axis
+# Fitted on an H100: the bytes that each way gets through in a microsecond, and what it costs besides.
+DIRECT_RATE, DIRECT_EXTRA_K = 3.8e6, 512  # of every pair's weights. A row takes as long as if it were this much longer
+SORTED_RATE, SORTED_EXTRA_US = 2.85e6, 19  # of the weights of the experts in use
 
 
 class Args(Arguments[T]):
@@ -69,22 +71,31 @@ class Plan(grouped.Plan):
         return "hopper" if self.direct else super().implementation
 
 
-DIRECT = Plan(1, DIRECT_ROWS, CHUNK, stages=1, direct=True)
+DIRECT = Plan(1, 8, 128, stages=1, direct=True)
 
 
 class Jobs(NamedTuple):
     """How a CTA of a direct kernel shares out its rows of weights."""
 
-    chunks: int  # in a job: even, and up to 8
+    chunks: int  # of `DIRECT.depth` in a job: even, and up to 8
     parts: int  # the jobs of one row
     warps: int
-    registers: int = 80
-    blocks: int = 1
 
 
-def jobs(k: int, vectors: int) -> Jobs:
-    parts = ceil_div(k, 6 * CHUNK)
-    return Jobs(2 * ceil_div(k, 2 * parts * CHUNK), parts, min(next_power_of_2(parts * vectors), 8))
+def _jobs(k: int, vectors: int, most_chunks: int, most_warps: int) -> Jobs:
+    parts = ceil_div(k, most_chunks * DIRECT.depth)
+    return Jobs(2 * ceil_div(k, 2 * parts * DIRECT.depth), parts, min(next_power_of_2(parts * vectors), most_warps))
+
+
+def gate_up_jobs(problem: Problem) -> Jobs:
+    """Take long jobs on eight warps or short ones on four, whichever leaves less of the last turn idle."""
+    choices = (_jobs(problem.width, 2, 6, 8), _jobs(problem.width, 2, 4, 4))
+    return min(choices, key=lambda each: ceil_div(2 * each.parts, each.warps) * each.warps * each.chunks)
+
+
+def down_jobs(problem: Problem) -> Jobs:
+    """This kernel has few CTAs, so four warps would keep too few loads in flight."""
+    return _jobs(problem.inner, problem.top_k, 6, 8)
 
 
 class Workspace(NamedTuple):
@@ -111,12 +122,22 @@ def portable(problem: Problem, device: Device) -> Plan:
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
     plans = [Plan(**vars(plan)) for plan in grouped.candidates(problem.gate_up, device)]
-    return [DIRECT, *plans] if plans[0].programs else plans
+    return [DIRECT, *plans] if plans[0].programs and max(problem.width, problem.inner) <= MAX_DIRECT_SIZE else plans
+
+
+def _direct_is_faster(problem: Problem) -> bool:
+    """The direct kernels start sooner, but decode an expert once for each of its tokens. Routing is taken as even."""
+    width, inner, weight_bytes = problem.width, problem.inner, 0.5 + 1 / grouped.WEIGHT_GROUP
+    used = problem.experts * (1 - (1 - min(problem.top_k / problem.experts, 1)) ** problem.length)
+    lengthened = 2 * inner * (width + DIRECT_EXTRA_K) + width * (inner + DIRECT_EXTRA_K)
+    sorted_us = SORTED_EXTRA_US + used * 3 * width * inner * weight_bytes / SORTED_RATE
+    return problem.length <= 8 and problem.pairs * lengthened * weight_bytes / DIRECT_RATE < sorted_us
 
 
 def default(problem: Problem, device: Device) -> Plan:
-    plan = Plan(**vars(grouped.default(problem.gate_up, device)))
-    return DIRECT if plan.programs and problem.length <= 2 else plan
+    if DIRECT in candidates(problem, device) and _direct_is_faster(problem):
+        return DIRECT
+    return Plan(**vars(grouped.default(problem.gate_up, device)))
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:

@@ -266,8 +266,8 @@ def ld_global_v4(source, pred, MODIFIERS: gl.constexpr):
 
 
 @jit
-def st_global_b16(target, value, pred):
-    _asm("@$3 st.global.b16 [$1], $2; // $0", "=r,l,h,b", [target.to(gl.int64), value, pred])
+def st_global_b16(target, value):
+    _asm("st.global.b16 [$1], $2; // $0", "=r,l,h", [target.to(gl.int64), value])
 
 
 @jit

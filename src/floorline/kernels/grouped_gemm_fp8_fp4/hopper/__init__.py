@@ -2,7 +2,7 @@
 """A kernel that widens the activations to bf16, which is exact, and the GEMM, which starts beside it."""
 
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper.fp4 import BIAS, to_operand
-from floorline.kernels.grouped_gemm_fp8_fp4.hopper.gemm import Lines, gemm_launch
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.gemm import Lines, Tensors, gemm_launch
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import LINE, Args, Plan, Problem
 from floorline.kernels.grouped_gemm_fp8_fp4.tile_scheduler import surely_owned
 from floorline.kernels.planning import ceil_div
@@ -65,7 +65,7 @@ def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     lines = Lines(a=0, counter=ceil_div(2 * problem.length * problem.k, LINE))
     widen = (*tensors, lines.counter, problem.length, problem.experts, problem.n, problem.k, *strides, problem.group)
     grid = (ceil_div(problem.length, ROWS.value) * ceil_div(problem.k, DEPTH.value), 1, 1)
-    operands = (args.w, args.w_scale, None, args.offsets, args.out, args.workspace)
+    operands = Tensors(args.w, args.w_scale, None, args.offsets, args.out, args.workspace)
     return [
         Launch(grouped_widen_kernel, grid, widen, {"num_warps": 4}),
         gemm_launch(problem, plan, operands, lines, args.out.strides[0]),

@@ -1,13 +1,15 @@
 """The constants that the Gluon GEMM is compiled for, and the map of its shared memory."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import CONSUMER_COLUMNS, WEIGHT_GROUP, Plan, Problem, heights
 from floorline.kernels.planning import ceil_div
 
 BOX_K = 64  # activations lie in boxes of this depth, which in bf16 is the 128 bytes of wgmma's swizzle
-SCALE_STEPS = 4  # scales arrive this many steps at a time. A step at a time cost 2 to 4% at K = 5120
+BOX_ROWS = 32  # of a TMA load of activations
+SLAB = 64  # rows in a TMA load of weights
+SCALE_STEPS = 4  # scales arrive this many steps at a time, in as many slots as stages. Singly they cost 2 to 4%
 
 
 class Config(NamedTuple):
@@ -30,12 +32,9 @@ class Config(NamedTuple):
     stage_weights: int  # where in a stage they start, after the activations
     stage_bytes: int
     scale_pitch: int  # bytes. A row has a spare word, since its scales may start anywhere in their first
-    scale_slots: int
-    prefetch: int
-    tma: bool
-    tma_rows: int
-    skip: int
-    sync_rows: int
+    gathers: bool  # the activations come by `cp.async`, not by TMA
+    prefetch: int  # bytes of a row of weights that are brought into L2 together, or 0
+    equal_rounds: bool
     producer_registers: int
     # Where the parts of shared memory start. The stages come first.
     scales: int
@@ -48,17 +47,13 @@ class Config(NamedTuple):
     smem_bytes: int
 
 
-TUNE = {}
-
-
 def configure(problem: Problem, plan: Plan, gated: bool, segments: int) -> Config:
     k_blocks, steps = plan.depth // WEIGHT_GROUP, ceil_div(problem.k, plan.depth)
     listed_rows, scale_pitch = ceil_div(plan.rows, 32) * 32, 4 * (k_blocks + 1)
     stage_bytes = (4 * plan.rows + plan.columns) * plan.depth // 2
-    # A loader is under six steps ahead, and if a tile has a whole block of scales, so has every two blocks in a row.
-    scale_slots = plan.stages if steps <= SCALE_STEPS or plan.stages > 6 else min(plan.stages, 3)
-    buffers = (plan.stages * stage_bytes, scale_slots * plan.columns * scale_pitch, 2 * 4 * listed_rows, 32)
+    buffers = (plan.stages * stage_bytes, plan.stages * plan.columns * scale_pitch, 2 * 4 * listed_rows, 32)
     starts = itertools.accumulate((*buffers, 8 * plan.stages, 8 * plan.stages, 8, 8))
+    places: dict[str, Any] = dict(zip(Config._fields[Config._fields.index("scales") :], starts, strict=True))
     return Config(
         k=problem.k,
         groups=problem.k // WEIGHT_GROUP,
@@ -79,12 +74,9 @@ def configure(problem: Problem, plan: Plan, gated: bool, segments: int) -> Confi
         stage_weights=2 * plan.rows * plan.depth,
         stage_bytes=stage_bytes,
         scale_pitch=scale_pitch,
-        scale_slots=scale_slots,
-        tma=TUNE.get("tma", True),
-        tma_rows=32 if TUNE.get("atma", True) and plan.rows >= 64 and not gated else 0,
-        skip=TUNE.get("skip", 0),
-        sync_rows=TUNE.get("sync", 16),
-        prefetch=TUNE.get("prefetch", 256),
+        gathers=gated or plan.rows <= BOX_ROWS,
+        prefetch=256 if plan.rows <= 64 and problem.k >= 1024 else 0,  # it costs the tallest tiles up to 3%
+        equal_rounds=plan.columns == CONSUMER_COLUMNS,
         producer_registers=56 if plan.columns == CONSUMER_COLUMNS else 40,
-        **dict(zip(Config._fields[Config._fields.index("scales") :], starts, strict=True)),
+        **places,
     )

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, no-check-untyped-defs
 """A warpgroup that dequantises 128 rows of weights in registers and multiplies them with a tile's activations.
 
 The weights are wgmma's 64-row operand A, twice, so the tile's rows can be any multiple of 8. A thread has four rows of
@@ -6,12 +6,14 @@ weights, and of every eight rows of activations, two.
 """
 
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper import config, fp4
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.epilogue import load_biases, store_tile
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper.pipeline import (
     advance,
     empty_barrier,
     first_state,
     full_barrier,
     next_slot,
+    own_first_row,
     read_work,
     release_work,
     tile_row,
@@ -22,14 +24,8 @@ from floorline.kernels.parts import ptx
 from floorline.kernels.runtime.gluon import constexpr_function, gl, jit
 
 SCALE_STEPS = gl.constexpr(config.SCALE_STEPS)
+MMA_HEIGHT = gl.constexpr(16)  # up to here `mma.sync` is the faster
 ROOMY_HEIGHT = gl.constexpr(96)  # up to here, there are registers for both halves of two k-blocks
-
-
-@jit
-def _first_row(S: gl.constexpr):
-    """Return the first of a thread's four rows of weights. The m-th is `tile_row(8 m)` further."""
-    thread = ptx.thread_index()
-    return tile_row(thread & ~31 | thread >> 2 & 7, S)
 
 
 @jit
@@ -37,10 +33,10 @@ def _load_factors(scales, first_row, S: gl.constexpr):
     """Return the factors of four k-blocks: two words for each of a thread's rows."""
     factors = ()
     for m in gl.static_range(4):
-        address = scales + tile_row(8 * m, S) * S.scale_pitch
+        address = scales + tile_row(0, 0, m, S) * S.scale_pitch
         word = ptx.ld_shared_b32(address)
         if S.groups % 4:
-            skipped = (first_row * S.groups + (tile_row(8 * m, S) * S.groups & 3)) * 8
+            skipped = (first_row * S.groups + (tile_row(0, 0, m, S) * S.groups & 3)) * 8
             word = ptx.funnel_shift_right(word, ptx.ld_shared_b32(address + 4), skipped)
         factors += (fp4.to_factors(ptx.prmt(word, 0, 0x4140)), fp4.to_factors(ptx.prmt(word, 0, 0x4342)))
     return factors
@@ -54,22 +50,17 @@ def _mma_k32(acc0, acc1, words, factors, activations, K: gl.constexpr):
         a += (fp4.dequantize(words[m], factors[2 * m + K // 2], K % 2),)
     for j in gl.static_range(0, len(acc0), 4):
         b = ptx.ldmatrix_x4(activations, 2 * j * ptx.VECTOR, False)
-        c0, c1 = acc0[j : j + 4], acc1[j : j + 4]
-        for i in gl.static_range(0, 4, 2):
-            c0 = ptx.mma_m16n8k16((a[0][i], a[1][i], a[0][i + 1], a[1][i + 1]), (b[i], b[i + 1]), c0)
-            c1 = ptx.mma_m16n8k16((a[2][i], a[3][i], a[2][i + 1], a[3][i + 1]), (b[i], b[i + 1]), c1)
-        sums0, sums1 = sums0 + c0, sums1 + c1
+        sums0 += fp4.mma_k32(acc0[j : j + 4], a[0], a[1], b)
+        sums1 += fp4.mma_k32(acc1[j : j + 4], a[2], a[3], b)
     return sums0, sums1
 
 
 @jit
-def _wgmma_k32(acc0, acc1, words, factors, descriptor, K: gl.constexpr, LAST: gl.constexpr, SKIP: gl.constexpr):
+def _wgmma_k32(acc0, acc1, words, factors, descriptor, K: gl.constexpr, LAST: gl.constexpr):
+    """Start adding 32 of K: the K-th that `factors` covers."""
     a = ()
     for m in gl.static_range(4):
-        if SKIP & 1:
-            a += ((words[m], words[m], words[m], words[m]),)
-        else:
-            a += (fp4.dequantize(words[m], factors[2 * m + K // 2], K % 2),)
+        a += (fp4.dequantize(words[m], factors[2 * m + K // 2], K % 2),)
         if m == 1 and 2 * len(acc0) > ROOMY_HEIGHT:
             wgmma_fence()
             acc0 = wgmma_k32(acc0, a[0], a[1], descriptor)
@@ -88,7 +79,7 @@ def _step(acc0, acc1, state, scales, own, K_BLOCKS: gl.constexpr, S: gl.constexp
     every wgmma if one were in flight from one turn of a loop to the next."""
     first_row, own_weights, own_activations = own
     ptx.mbarrier_wait(full_barrier(state, S), state.phase)
-    if 2 * len(acc0) > S.sync_rows:
+    if 2 * len(acc0) > MMA_HEIGHT and S.gathers:
         ptx.fence_proxy_async()
     stage = ptx.shared_base() + state.stage * S.stage_bytes
     following = ptx.ldmatrix_x4(stage + own_weights, 0, False)
@@ -98,13 +89,14 @@ def _step(acc0, acc1, state, scales, own, K_BLOCKS: gl.constexpr, S: gl.constexp
         words = following
         if k + 1 < K_BLOCKS:
             following = ptx.ldmatrix_x4(stage + own_weights ^ 16 * (k + 1), 0, False)
-        descriptor = (stage >> 4) + (k // 2 * S.box_bytes + k % 2 * 64) // 16
-        if 2 * len(acc0) <= S.sync_rows:
-            acc0, acc1 = _mma_k32(
-                acc0, acc1, words, factors, (stage + own_activations ^ k % 2 * 64) + k // 2 * S.box_bytes, k % 4
-            )
+        if 2 * len(acc0) <= MMA_HEIGHT:
+            activations = (stage + own_activations ^ k % 2 * 64) + k // 2 * S.box_bytes
+            acc0, acc1 = _mma_k32(acc0, acc1, words, factors, activations, k % 4)
         else:
-            acc0, acc1 = _wgmma_k32(acc0, acc1, words, factors, descriptor, k % 4, k + 1 == K_BLOCKS, S.skip)
+            descriptor = (stage >> 4) + (k // 2 * S.box_bytes + k % 2 * 64) // 16
+            acc0, acc1 = _wgmma_k32(acc0, acc1, words, factors, descriptor, k % 4, k + 1 == K_BLOCKS)
+    if 2 * len(acc0) <= MMA_HEIGHT:  # or the arrival overtakes the last `ldmatrix`, and then so can TMA
+        ptx.fence_proxy_async()
     ptx.mbarrier_arrive(empty_barrier(state, S))
     return acc0, acc1
 
@@ -117,13 +109,10 @@ def _zeros(COUNT: gl.constexpr):
 @jit
 def _mainloop(state, slot, HEIGHT: gl.constexpr, S: gl.constexpr):
     """Return a tile's two accumulators, filled out to the tallest height so that all heights share an epilogue."""
-    first_row = _first_row(S)
-    place = ptx.thread_index()
-    own_activations = ptx.swizzle_128b(place & 7, place >> 3 & 3)
-    if S.tma:
-        m = (place >> 4 & 1) + (place >> 2 & 2) if S.gated else place >> 3 & 3
-        place = (place & ~63) + 16 * m + (place >> 2 & 8) + (place & 7)
-    own = (first_row, weights_offset(place, 0, S), own_activations)
+    first_row = own_first_row(S)
+    thread = ptx.thread_index()
+    matrix, row = thread >> 3 & 3, thread & 7  # whose address this lane gives to `ldmatrix`
+    own = (first_row, weights_offset(thread >> 5, row, matrix, S), ptx.swizzle_128b(row, matrix))
     own_scales = ptx.shared_base() + S.scales + first_row * S.scale_pitch
     WHOLE_STEPS: gl.constexpr = S.groups // S.k_blocks
     SLOT_BYTES: gl.constexpr = S.columns * S.scale_pitch
@@ -132,7 +121,7 @@ def _mainloop(state, slot, HEIGHT: gl.constexpr, S: gl.constexpr):
         scales = own_scales + slot * SLOT_BYTES + (step & SCALE_STEPS - 1) * S.k_blocks
         acc0, acc1 = _step(acc0, acc1, state, scales, own, S.k_blocks, S)
         state = advance(state, S)
-        slot = gl.where((step + 1 & SCALE_STEPS - 1) == 0, next_slot(slot, S.scale_slots), slot)
+        slot = gl.where((step + 1 & SCALE_STEPS - 1) == 0, next_slot(slot, S.stages), slot)
     if S.steps > WHOLE_STEPS:
         scales = own_scales + slot * SLOT_BYTES + WHOLE_STEPS % SCALE_STEPS * S.k_blocks
         acc0, acc1 = _step(acc0, acc1, state, scales, own, S.groups % S.k_blocks, S)
@@ -177,64 +166,6 @@ def _fitting_mainloop(state, slot, rows, HEIGHTS: gl.constexpr, S: gl.constexpr)
 
 
 @jit
-def _load_biases(params, expert, tile, S: gl.constexpr):
-    biases, first_row = (), _first_row(S)
-    for m in gl.static_range(4 * (params.bias is not None)):
-        row = first_row + tile_row(8 * m, S)
-        within = tile * S.segment_rows + row % S.segment_rows
-        address = params.bias + expert.to(gl.int64) * params.bias_stride + (row // S.segment_rows * params.n + within)
-        biases += (gl.load(address, within < params.n, 0.0),)
-    return biases
-
-
-@jit
-def _store_row(target, values, biases, limit, alpha, up_offset, pred):
-    """Finish and store a thread's four sums for one row."""
-    if len(biases):
-        values = [values[m] + biases[m].to(gl.float32) for m in (0, 1, 2, 3)]
-    if alpha is not None:
-        low = fp4.swiglu(values[0], values[1], limit, alpha, up_offset, fp4.GAIN)
-        high = fp4.swiglu(values[2], values[3], limit, alpha, up_offset, fp4.GAIN)
-        ptx.st_global(target, (ptx.cvt_bf16x2(low, high),), pred)
-    else:
-        ptx.st_global(target, (ptx.cvt_bf16x2(values[0], values[1]), ptx.cvt_bf16x2(values[2], values[3])), pred)
-
-
-@jit
-def _store_16_rows(corner, stride, first, rows, own_rows, acc0, acc1, biases, limit, alpha, up_offset):
-    if first < rows:
-        for i in gl.static_range(4):
-            row = first + i // 2 * 8 + i % 2
-            values = (acc0[i + (i & 2)], acc0[i + (i & 2) + 2], acc1[i + (i & 2)], acc1[i + (i & 2) + 2])
-            _store_row(ptx.mad_wide(corner, 2 * row, stride), values, biases, limit, alpha, up_offset, row < own_rows)
-
-
-@jit
-def _epilogue(params, acc0, acc1, biases, work, tile, S: gl.constexpr):
-    thread = ptx.thread_index()
-    OUTPUTS: gl.constexpr = 2 if S.gated else 4  # of a thread in a row
-    column, own_row = (tile * (S.columns // 4) + (thread >> 2)) * OUTPUTS, 2 * (thread & 3)
-    width = params.n * S.segments // 2 if S.gated else params.n
-    corner = (params.out + ((work.first_row + own_row).to(gl.int64) * params.out_stride + column)).to(gl.int64)
-    own_rows = gl.where(column < width, work.rows - own_row, 0)
-    for i in gl.static_range(0, S.rows // 2, 8):
-        sums = (acc0[i : i + 8], acc1[i : i + 8])
-        _store_16_rows(
-            corner,
-            params.out_stride,
-            gl.to_tensor(2 * i),
-            work.rows,
-            own_rows,
-            sums[0],
-            sums[1],
-            biases,
-            params.limit,
-            params.alpha,
-            params.up_offset,
-        )
-
-
-@jit
 def consume(params, S: gl.constexpr):
     state, slot, count = first_state(0), 0, 0
     work = read_work(count, S)
@@ -244,11 +175,11 @@ def consume(params, S: gl.constexpr):
             # In a ragged tile a warpgroup may have no columns, and leave the tensor cores to the other.
             first_row = tile * S.segment_rows + (ptx.warp_index() >> 2) * (128 // S.segments)
             if S.consumer_warps == 4 or first_row < params.n:
-                biases = _load_biases(params, work.expert, tile, S)
+                biases = load_biases(params, work.expert, tile, S)
                 acc0, acc1, state = _fitting_mainloop(state, slot, work.rows, S.heights, S)
-                _epilogue(params, acc0, acc1, biases, work, tile, S)
+                store_tile(params, acc0, acc1, biases, work, tile, S)
             else:
                 state = _pass_over(state, S)
-            slot = (slot + (S.steps + SCALE_STEPS - 1) // SCALE_STEPS) % S.scale_slots
+            slot = (slot + (S.steps + SCALE_STEPS - 1) // SCALE_STEPS) % S.stages
         count += 1
         work = read_work(count, S)

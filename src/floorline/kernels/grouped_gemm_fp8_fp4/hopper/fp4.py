@@ -8,6 +8,7 @@ that. Instead each 32 activations are stored in the order that results, by `to_o
 import triton
 import triton.language as tl
 
+from floorline.kernels.parts import ptx
 from floorline.kernels.runtime.gluon import gl, jit
 
 # Activations are 2^64 too large and weights 2^64 too small, so that one bf16 factor both rebiases and scales a code.
@@ -40,6 +41,13 @@ def dequantize(word, factors, HALF: gl.constexpr):
     SPLIT: gl.constexpr = "{other, h}" if HALF else "{h, other}"
     START: gl.constexpr = "{.reg .b32 a, b, x, y, f; .reg .b16 h, other; mov.b32 " + SPLIT + ", $5; mov.b32 f, {h, h};"
     return gl.inline_asm_elementwise(START + _CVT_FP4 + "}", "=r,=r,=r,=r,r,r", [word, factors], _WORDS, True, 1)
+
+
+@jit
+def mma_k32(acc, upper, lower, b):
+    """Add 32 of K with `mma.sync`. `upper` and `lower` are the four pairs of a thread's rows g and g + 8 of A."""
+    acc = ptx.mma_m16n8k16((upper[0], lower[0], upper[1], lower[1]), (b[0], b[1]), acc)
+    return ptx.mma_m16n8k16((upper[2], lower[2], upper[3], lower[3]), (b[2], b[3]), acc)
 
 
 @triton.jit

@@ -8,15 +8,15 @@ tensor cores a taller one. One or two warpgroups multiply, and a last one has th
     work_full     the scheduler                                                     every other warp
     work_empty    every other warp, having read the work; the weights' loader late  the scheduler
     full[stage]   each lane of the loaders, when its copies have landed             consumers
-    empty[stage]  each consumer warp, when its wgmmas on the stage have retired     loaders
+    empty[stage]  each consumer warp, when it has done with the stage               loaders
 """
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from floorline.kernels.grouped_gemm_fp8_fp4.hopper.config import Config, configure
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.config import BOX_K, BOX_ROWS, SLAB, Config, configure
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper.consumer import consume
-from floorline.kernels.grouped_gemm_fp8_fp4.hopper.producer import produce
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.producer import LOADERS, produce
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper.scheduler import schedule
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import CONSUMER_COLUMNS, LINE, Plan, Problem, span
 from floorline.kernels.parts import ptx
@@ -24,12 +24,11 @@ from floorline.kernels.runtime.gluon import gl, jit, tma_descriptor
 from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
-LOADERS, LINE_BYTES = gl.constexpr(3), gl.constexpr(LINE)
+LINE_BYTES = gl.constexpr(LINE)
 
 
 class Params(NamedTuple):
     a: Any
-    w: Any
     w_scale: Any
     bias: Any
     offsets: Any
@@ -47,8 +46,20 @@ class Params(NamedTuple):
     up_offset: Any
 
 
+class Tensors(NamedTuple):
+    w: TensorMeta
+    w_scale: TensorMeta
+    bias: TensorMeta | None
+    offsets: TensorMeta
+    out: TensorMeta
+    workspace: TensorMeta
+
+
 class Lines(NamedTuple):
-    """The lines of the workspace on which the operands start, or 0 for one that is a tensor of its own."""
+    """The lines of the workspace on which the operands start, or 0 for one that is a tensor of its own.
+
+    Activations that are not gathered must start on line 0, where their TMA descriptor does.
+    """
 
     a: int
     counter: int
@@ -65,23 +76,28 @@ def _at(base, line, DTYPE: gl.constexpr):
 @jit
 def _supply(params, S: gl.constexpr):
     role = ptx.warp_index() - S.consumer_warps
-    for operand in gl.static_range(LOADERS):
-        if role == operand:
-            produce(params, operand, S)
+    for loader in gl.static_range(LOADERS):
+        if role == loader:
+            produce(params, loader, S)
     if role == LOADERS:
         schedule(params, S)
 
 
-@jit(do_not_specialize=[*(f"{name}_line" for name in Lines._fields), *Params._fields[8:14], "offsets"])
+_LINES = [f"{name}_line" for name in Lines._fields]
+
+
+@jit(do_not_specialize=["offsets", *_LINES, "m", "experts", "n", "span", "bias_stride", "out_stride"])
 def grouped_stream_kernel(
-    A, W, w, w_scale, bias, offsets, out, workspace, a_line, counter_line, offsets_line, row_tokens_line, out_line,
+    A, W, w_scale, bias, offsets, out, workspace, a_line, counter_line, offsets_line, row_tokens_line, out_line,
     m, experts, n, span, bias_stride, out_stride, limit, alpha, up_offset, S: gl.constexpr,
 ):  # fmt: skip
+    """A and W are TMA descriptors, which `producer.py` finds by their places. Being the largest allocation, `smem` is
+    at `ptx.shared_base()`."""
     smem = gl.allocate_shared_memory(
         gl.int32, [S.smem_bytes // 128 + 1, 1, 32], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     )
     params = Params(
-        _at(workspace, a_line, gl.bfloat16), w, w_scale, bias, _at(offsets, offsets_line, gl.int32),
+        _at(workspace, a_line, gl.bfloat16), w_scale, bias, _at(offsets, offsets_line, gl.int32),
         _at(workspace, row_tokens_line, gl.int32), _at(workspace, counter_line, gl.int32),
         _at(out, out_line, gl.bfloat16), m, experts, n, span, bias_stride, out_stride, limit, alpha, up_offset,
     )  # fmt: skip
@@ -96,13 +112,18 @@ def grouped_stream_kernel(
 
 
 def _weights_map(w: TensorMeta, plan: Plan, gated: bool, segments: int) -> Any:
+    """Describe the weights with the bits of a row's number as axes. A box is then a slab in the order that
+    `pipeline.weights_offset` expects, in which the eight rows of an `ldmatrix` share no bank."""
     experts, n, row = w.shape
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
     if gated:
         unit, half = (2, 1) if segments == 1 else (1, n // 2)
         blocks = (experts * n - (segments - 1) * half) // (32 * unit)
         sizes, strides, box = (blocks, 2, 8, 4), (32 * unit, half, unit, 8 * unit), (1, 2, 8, 4)
     else:
-        sizes, strides, box = (4, experts * n // 4), (1, 4), (4, 16)
+        sizes, strides, box = (4, experts * n // 4), (1, 4), (4, SLAB // 4)
     view = replace(w, shape=(*sizes, row), strides=(*(each * row for each in strides), 1))
     return tma_descriptor(view, *box, plan.depth // 2)
 
@@ -110,28 +131,20 @@ def _weights_map(w: TensorMeta, plan: Plan, gated: bool, segments: int) -> Any:
 def gemm_launch(
     problem: Problem,
     plan: Plan,
-    tensors: tuple[TensorMeta | None, ...],
+    tensors: Tensors,
     lines: Lines,
     out_stride: int,
     activation: tuple[float | None, float, float] | None = None,
     interleaved: bool = True,
 ) -> Launch:
-    """`tensors` are the kernel's first six arguments. An `activation` makes it the first GEMM of `moe`."""
-    segments, bias = 1 if interleaved else 2, tensors[2]
-    config = Config(*map(gl.constexpr, configure(problem, plan, activation is not None, segments)))
+    """An `activation`, which is the limit, alpha and the offset of `up`, makes it the first GEMM of `moe`."""
+    gated, segments = activation is not None, 1 if interleaved else 2
+    rows = replace(tensors.workspace, shape=(problem.length, 2 * problem.k), strides=(2 * problem.k, 1))
+    maps = (tma_descriptor(rows, BOX_ROWS, 2 * BOX_K), _weights_map(tensors.w, plan, gated, segments))
     sizes = (problem.length, problem.experts, problem.n // segments, span(problem, plan))
-    rows = replace(tensors[5], shape=(problem.length, 2 * problem.k), strides=(2 * problem.k, 1))
-    arguments = (
-        tma_descriptor(rows, 32, 128),
-        _weights_map(tensors[0], plan, activation is not None, segments),
-        *tensors,
-        *lines,
-        *sizes,
-        bias.strides[0] if bias else 0,
-        out_stride,
-        *(activation or (None,) * 3),
-        config,
-    )
-    options = {"num_warps": 4 * plan.columns // CONSUMER_COLUMNS, "launch_pdl": True}
-    options["maxnreg"] = 168 if plan.columns > CONSUMER_COLUMNS else 128 if plan.programs < 300 else 80
+    strides = (tensors.bias.strides[0] if tensors.bias else 0, out_stride)
+    config = Config._make(map(gl.constexpr, configure(problem, plan, gated, segments)))
+    arguments = (*maps, *tensors[1:], *lines, *sizes, *strides, *(activation or (None,) * 3), config)
+    consumers = plan.columns // CONSUMER_COLUMNS
+    options = {"num_warps": 4 * consumers, "maxnreg": 168 if consumers == 2 else 128, "launch_pdl": True}
     return Launch(grouped_stream_kernel, (plan.programs, 1, 1), arguments, options)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""What the kernel's warps agree on: its constants, the map of shared memory, and the order of a tile's weights."""
+"""What the kernel's warps agree on: the stages, the work, and the order of a tile's weights."""
 
 from typing import Any, NamedTuple
 
@@ -71,22 +71,26 @@ def source_rows(count, S: gl.constexpr):
 
 
 @jit
-def tile_row(place, S: gl.constexpr):
-    """Return which of a tile's rows of weights lies at a place in shared memory. It permutes the bits of `place`.
-
-    Place 32 w + 8 m + g is the m-th of the four rows of quad g in warp w. So that no result changes threads, those are
-    four neighbouring columns, or the gate and up rows of two units that are neighbours in `fp4.py`'s order.
-    """
-    warp, m, quad = place >> 5, place >> 3 & 3, place & 7
+def tile_row(warp, quad, M: gl.constexpr, S: gl.constexpr):
+    """Return which of a tile's rows of weights is the M-th of a quad's four. So that no result changes threads, they
+    are four neighbouring columns, or the gate and up rows of two units that are neighbours in `fp4.py`'s order."""
     if S.gated:
-        unit = (warp >> 1) * 32 + (quad & 3) * 8 + (m >> 1) * 4 + (warp & 1) * 2 + (quad >> 2)
-        row = unit + (m & 1) * S.segment_rows if S.segments == 2 else 2 * unit + (m & 1)
+        unit = (warp >> 1) * 32 + (quad & 3) * 8 + M // 2 * 4 + (warp & 1) * 2 + (quad >> 2)
+        row = unit + M % 2 * S.segment_rows if S.segments == 2 else 2 * unit + M % 2
     else:
-        row = 32 * warp + 4 * quad + m
+        row = 32 * warp + 4 * quad + M
     return row
 
 
 @jit
-def weights_offset(place, k_block, S: gl.constexpr):
-    """Return where in a stage 32 weights lie. Eight places in a row share no bank."""
-    return S.stage_weights + 16 * (place * S.k_blocks + (k_block ^ (place * S.k_blocks >> 3 & S.k_blocks - 1)))
+def own_first_row(S: gl.constexpr):
+    """Return the first of a consumer thread's four rows. The m-th is `tile_row(0, 0, m)` further."""
+    thread = ptx.thread_index()
+    return tile_row(thread >> 5, thread >> 2 & 7, 0, S)
+
+
+@jit
+def weights_offset(warp, quad, m, S: gl.constexpr):
+    """Return where in a stage TMA puts the start of a quad's m-th row. Its k-blocks follow, swizzled by an XOR."""
+    place = (warp >> 1) * 64 + 16 * ((m >> 1) + 2 * (m & 1) if S.gated else m) + 8 * (warp & 1) + quad
+    return S.stage_weights + 16 * (place * S.k_blocks + (place * S.k_blocks >> 3 & S.k_blocks - 1))

@@ -45,7 +45,7 @@ def _publish(params, item, count, lane_start, lane_end, S: gl.constexpr):
         row, wanted, target = first_row + first + lane, first + lane < rows, source_rows(count, S) + 4 * (first + lane)
         if S.gated:
             ptx.st_shared_b32(target, -1, ~wanted)
-            copy_if_less(target, params.row_tokens + row, first + lane, rows, 4, 0)
+            copy_if_less(target, params.row_tokens + row, first + lane, rows, 4)
         else:
             ptx.st_shared_b32(target, gl.where(wanted, row, -1))
     ptx.cp_async_commit()
@@ -69,11 +69,16 @@ def schedule(params, S: gl.constexpr):
     for i in gl.static_range(S.lane_experts):
         own_tiles += _row_tiles(group_rows(params.offsets, lane * S.lane_experts + i, params.experts, params.m)[1], S)
     lane_end = ptx.prefix_sum(own_tiles)
-    item, count, more = gl.program_id(0), 0, True
+    item, count, programs = gl.program_id(0), 0, gl.num_programs(0)
+    if S.equal_rounds:  # a last round of a few CTAs would leave memory idle, while two thirds of them keep it busy
+        items = gl.maximum(ptx.shfl_idx(lane_end, 31) * gl.cdiv(gl.cdiv(params.n, S.segment_rows), params.span), 1)
+        programs = gl.cdiv(items, gl.cdiv(items, programs))
+        item = gl.where(item < programs, item, items)
+    more = True
     while more:
         more = _publish(params, item, count, lane_end - own_tiles, lane_end, S)
         griddep_wait()  # for the counter. And even with no work, this kernel must not end before the one before
         if more:
             ptx.mbarrier_wait(ptx.shared_base() + S.work_empty, count & 1)
-            item = gl.num_programs(0) + ptx.shfl_idx(ptx.atom_increment(params.counter, lane == 0), 0)
+            item = programs + ptx.shfl_idx(ptx.atom_increment(params.counter, lane == 0), 0)
         count += 1

@@ -8,14 +8,13 @@ import triton
 import triton.language as tl
 
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper.fp4 import GAIN, to_operand
-from floorline.kernels.grouped_gemm_fp8_fp4.hopper.gemm import Lines, gemm_launch
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.gemm import Lines, Tensors, gemm_launch
 from floorline.kernels.moe.plan import Args, Plan, Problem, workspace
 from floorline.kernels.moe.routing import combine_launch, part, sort_pairs
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.launch import Launch
 
 ROWS, DEPTH = tl.constexpr(16), tl.constexpr(256)  # of x, in one program
-WARPS, SORT_BLOCK = 8, tl.constexpr(2048)
 
 
 @triton.jit(
@@ -23,15 +22,15 @@ WARPS, SORT_BLOCK = 8, tl.constexpr(2048)
 )
 def moe_dispatch_kernel(
     x, ids, workspace, counters, offsets, row_tokens, pair_rows, operand, M, experts, width, x_stride, ids_stride,
-    TOP_K: tl.constexpr,
+    TOP_K: tl.constexpr, SORT_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """The first programs sort the pairs and clear the GEMMs' counters. The rest make x the first GEMM's operand."""
     tl.extra.cuda.gdc_launch_dependents()
     tl.extra.cuda.gdc_wait()
     if tl.program_id(0) < experts:
-        tables = part(workspace, offsets, tl.int32), part(workspace, row_tokens, tl.int32)
-        rows = part(workspace, pair_rows, tl.int32)
-        sort_pairs(tl.program_id(0), ids, tables[0], tables[1], rows, M * TOP_K, ids_stride, TOP_K, SORT_BLOCK)
+        starts = part(workspace, offsets, tl.int32)
+        tokens, rows = part(workspace, row_tokens, tl.int32), part(workspace, pair_rows, tl.int32)
+        sort_pairs(tl.program_id(0), ids, starts, tokens, rows, M * TOP_K, ids_stride, TOP_K, SORT_BLOCK)
         tl.store(part(workspace, counters, tl.int32) + tl.arange(0, 64), 0, tl.program_id(0) == 0)
     else:
         tile, blocks = tl.program_id(0) - experts, tl.cdiv(width, DEPTH)
@@ -47,15 +46,14 @@ def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     tables = (parts.counters, parts.offsets, parts.row_tokens, parts.pair_rows, operand)
     sizes = (problem.length, problem.experts, problem.width, args.x.strides[0], args.ids.strides[0], problem.top_k)
     grid = (problem.experts + ceil_div(problem.length, ROWS.value) * ceil_div(problem.width, DEPTH.value), 1, 1)
-    dispatch = (args.x, args.ids, args.workspace, *tables, *sizes)
+    dispatch = (args.x, args.ids, args.workspace, *tables, *sizes, 512 if plan.rows <= 32 else 2048)
     first = Lines(operand, parts.counters, parts.offsets, parts.row_tokens, parts.hidden)
     second = Lines(parts.hidden, parts.counters + 1, parts.offsets, out=parts.results)
-    gate_up, down = (args.w13, args.w13_scale, args.w13_bias), (args.w2, args.w2_scale, args.w2_bias)
+    gate_up = Tensors(args.w13, args.w13_scale, args.w13_bias, *scratch)
+    down = Tensors(args.w2, args.w2_scale, args.w2_bias, *scratch)
     return [
-        Launch(moe_dispatch_kernel, grid, dispatch, {"num_warps": WARPS, "launch_pdl": True}),
-        gemm_launch(
-            problem.gate_up, plan, (*gate_up, *scratch), first, problem.inner, args.activation, args.interleaved
-        ),
-        gemm_launch(problem.down, plan, (*down, *scratch), second, problem.width),
+        Launch(moe_dispatch_kernel, grid, dispatch, {"num_warps": 8, "launch_pdl": True}),
+        gemm_launch(problem.gate_up, plan, gate_up, first, problem.inner, args.activation, args.interleaved),
+        gemm_launch(problem.down, plan, down, second, problem.width),
         combine_launch(problem, args, parts, overlapped=True),
     ]
