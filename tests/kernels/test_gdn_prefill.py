@@ -26,11 +26,13 @@ PER_TOKEN = ("q", "k", "v", "a", "b")
 PLANS = {"portable": plan.Plan("triton", 16 if DEVICE.type == "cuda" else 64, 32)}
 if ON_HOPPER:
     PLANS |= {
-        "split-k": plan.Plan("hopper", 16, 16),
-        "split-k-ahead": plan.Plan("hopper", 16, 16, solved_ahead=True),
-        "by-rows": plan.Plan("hopper", 16, 128, longest_first=True),
-        "by-rows-ahead": plan.Plan("hopper", 16, 64, solved_ahead=True, longest_first=True),
+        "16-rows": plan.Plan("hopper", 16, 16),
+        "128-rows": plan.Plan("hopper", 16, 128, longest_first=True),
     }
+CUT = {
+    "64-rows": plan.Plan("hopper", 16, 64, pieces=5, summary_rows=64),
+    "128-rows": plan.Plan("hopper", 16, 128, longest_first=True, pieces=16),
+}
 every_kernel = pytest.mark.parametrize("chosen", PLANS.values(), ids=PLANS)
 every_implementation = pytest.mark.parametrize("chosen", ["reference", *PLANS.values()], ids=["reference", *PLANS])
 
@@ -104,7 +106,7 @@ def test_the_reference_is_decode_repeated():
         torch.testing.assert_close(state[0], states[sequence])
 
 
-@pytest.mark.parametrize("chosen", ["reference", PLANS["portable"]], ids=["reference", "portable"])
+@every_implementation
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_norm_of_views_of_one_projection(chosen, dtype):
     arguments = inputs(70, 9)
@@ -115,7 +117,7 @@ def test_the_norm_of_views_of_one_projection(chosen, dtype):
     assert not faults(run(arguments, chosen, qk_l2norm=True), reference.gdn_prefill(**arguments | unit))
 
 
-@pytest.mark.parametrize("chosen", ["reference", PLANS["portable"]], ids=["reference", "portable"])
+@every_implementation
 def test_a_saved_state_is_that_of_the_prefix(chosen):
     lengths, counts = (70, 20, 5, 0, 9, 9, 3), (64, 7, 5, 0, 10, -1, 1)
     arguments, slots = inputs(*lengths), torch.tensor([0, 1, 2, 3, 4, 5, -1], device=DEVICE)
@@ -257,8 +259,8 @@ def test_wild_boundaries_stay_inside_the_buffers(chosen):
 
 @pytest.mark.gpu
 def test_every_candidate_plan():
-    arguments = inputs(70, 0, 300, size=128)
-    for chosen in plan.candidates(plan.Problem(370, 3, 2, 128, 128, True), device_info(DEVICE)):
+    arguments = inputs(70, 0, 900, size=128)
+    for chosen in plan.candidates(plan.Problem(970, 3, 2, 128, 128, True), device_info(DEVICE)):
         assert not faults(run(arguments, chosen), expected(arguments)), chosen
 
 
@@ -270,6 +272,74 @@ def test_many_sequences_and_a_long_one(chosen):
     got = run(arguments, chosen)
     assert not faults(got, expected(arguments))
     assert all(same_bits(*pair) for _ in range(20) for pair in zip(run(arguments, chosen), got, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_HOPPER, reason="only the hopper kernels cut sequences")
+@pytest.mark.parametrize("chosen", CUT.values(), ids=CUT)
+@pytest.mark.parametrize("seed", range(6))
+def test_pieces_with_a_pool_a_saved_state_and_a_long_memory(chosen, seed):
+    rng = random.Random(seed)
+    lengths = [0, rng.randrange(200), rng.choice([0, 1, 256]), *rng.choice([(1800,), (900, 950), (1792, 0)])]
+    rng.shuffle(lengths)
+    arguments = inputs(*lengths, 40, seed=seed)
+    arguments["cu_seqlens"][-1] -= 7
+    arguments["dt_bias"] -= 12
+    arguments["b"] -= 2 * (seed % 3)
+    slots = torch.tensor(rng.sample(range(len(lengths) + 1), len(lengths) + 1), device=DEVICE)
+    slots[lengths.index(max(lengths)) if seed == 5 else -1] = -1
+    at_a_cut = plan.cutting(plan.Problem(sum(lengths) + 40, len(slots), 2, 128, 128, True), chosen).piece
+    firsts = arguments["cu_seqlens"].tolist()
+    save_at = [
+        [0, n, 2 * at_a_cut - first, rng.randint(0, n)][min(seed, 3)] for n, first in zip(lengths, firsts, strict=False)
+    ]
+    options = {"state_indices": slots, "inplace": True, "save_at": torch.tensor([*save_at, -1], device=DEVICE)}
+
+    def results(how):
+        saved, pool = torch.ones_like(arguments["state"]), arguments["state"].clone()
+        return *run(arguments | {"state": pool}, how, saved_state=saved, qk_l2norm=True, **options), saved
+
+    assert not faults(results(chosen), results("reference"))
+
+
+def in_float64(arguments):
+    """The chunked form for one sequence, with no rounding to speak of."""
+    group = arguments["v"].shape[1] // arguments["q"].shape[1]
+    q, k = (arguments[name].double().repeat_interleave(group, 1).transpose(0, 1) for name in "qk")
+    g = -arguments["A_log"].double().exp() * F.softplus(arguments["a"].double() + arguments["dt_bias"])
+    tokens = (
+        q,
+        k,
+        arguments["v"].double().transpose(0, 1),
+        g.T[..., None],
+        arguments["b"].double().sigmoid().T[..., None],
+    )
+    state, outputs = arguments["state"][0].double(), []
+    for q, k, v, g, beta in zip(*(x.split(256, 1) for x in tokens), strict=True):
+        G = g.cumsum(1)
+        decay, residual = (G - G.mT).tril().exp().tril(), beta * (v - G.exp() * (k @ state.mT))
+        u = torch.linalg.solve_triangular(beta * (k @ k.mT) * decay, residual, upper=False, unitriangular=True)
+        outputs.append(arguments["scale"] * (G.exp() * (q @ state.mT) + (q @ k.mT * decay) @ u))
+        state = G[:, -1:].exp() * state + ((G[:, -1:] - G).exp() * u).mT @ k
+    return torch.cat(outputs, 1).transpose(0, 1), state[None]
+
+
+def test_the_float64_model_is_the_reference():
+    arguments = inputs(300, size=8)
+    torch.testing.assert_close([x.float() for x in in_float64(arguments)], [*reference.gdn_prefill(**arguments)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", ["random", "half zeros"])
+@pytest.mark.parametrize("heads", [(1, 2), (4, 8)], ids=str)
+def test_32k_tokens_with_no_decay_match_float64(heads, keys):
+    """From heads that write at full strength to ones that keep their first state to the end."""
+    arguments = inputs(32768, size=128, heads=heads)
+    arguments["a"].fill_(-1e4)
+    arguments["b"] += torch.linspace(4, -9, heads[1], device=DEVICE).bfloat16()
+    if keys == "half zeros":  # those columns of the state pass through every hand-over, and nothing corrects them
+        arguments["k"][..., ::2] = 0
+    assert not faults(run(arguments), in_float64(arguments))
 
 
 def test_the_check_rejects_a_state_that_is_dropped_between_chunks_and_a_lost_last_token():
@@ -306,9 +376,22 @@ def test_bad_arguments_are_named(change, message):
         ops.gdn_prefill(**arguments | change(arguments))
 
 
-def test_short_batches_take_one_kernel_and_few_sequences_are_cut_finely():
-    short, long, many = (plan.Problem(*sizes, 8, 128, 128, True) for sizes in ((100, 1), (4096, 1), (8192, 50)))
-    assert [plan.default(each, H100).rows for each in (short, long, many)] == [16, 16, 128]
-    needs = [plan.workspace_bytes(each, plan.default(each, H100)) for each in (short, long, many)]
-    assert needs == [0, 100 * 8 * (4096 + 64), 0]
-    assert plan.default(long, A100).implementation == "triton"
+def test_short_batches_take_one_kernel_and_only_long_sequences_of_few_heads_are_cut():
+    sizes = ((100, 1, 8), (4096, 1, 8), (8192, 50, 8), (8192, 8, 32), (65536, 30, 8))
+    plans = [plan.default(plan.Problem(*each, 128, 128, True), H100) for each in sizes]
+    assert [(each.rows, each.pieces > 1) for each in plans] == [(16, 0), (64, 1), (128, 0), (128, 0), (128, 1)]
+    assert plan.default(plan.Problem(4096, 1, 8, 128, 128, True), A100).implementation == "triton"
+
+
+@pytest.mark.parametrize("heads", [1, 4, 6, 8, 12, 16, 24, 32, 48, 300])
+@pytest.mark.parametrize("sequences", [1, 3, 40])
+def test_the_workspace_holds_every_cut_is_bounded_and_grows_with_the_tokens(heads, sequences):
+    needs = []
+    for tokens in (*range(0, 3000, 37), *(int(1.1**power) for power in range(85, 200))):
+        problem = plan.Problem(tokens, sequences, heads, 128, 128, True)
+        needs.append(plan.workspace_bytes(problem, plan.default(problem, H100)))
+        for each in plan.candidates(problem, H100):
+            cut = plan.cutting(problem, each)
+            assert cut.cuts * heads * plan.SUMMARY_BYTES <= plan.workspace_bytes(problem, each) <= 33 * 2**20
+            assert cut.longest_uncut >= cut.piece
+    assert needs == sorted(needs)

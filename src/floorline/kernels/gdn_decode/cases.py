@@ -36,8 +36,8 @@ def _ours(inputs: Inputs, **options: Any) -> Callable[[], Any]:
     arguments: list[Any] = [
         inputs.get(name) for name in ("q", "k", "v", "state", "A_log", "a", "dt_bias", "b", "scale")
     ]
-    keywords = {name: inputs[name] for name in ("qk_l2norm", "state_indices", "step_states") if name in inputs}
-    return functools.partial(gdn_decode, *arguments, **keywords, **options)
+    options |= {name: inputs[name] for name in ("qk_l2norm", "state_indices", "step_states") if name in inputs}
+    return functools.partial(gdn_decode, *arguments, **options)
 
 
 def _ours_pooled(inputs: Inputs) -> Prepared:

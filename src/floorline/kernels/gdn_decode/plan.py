@@ -66,7 +66,7 @@ def default(problem: Problem, device: Device) -> Plan:
         return Plan(next_power_of_2(problem.value_size), 1, 32)
     state_elements = problem.length * problem.value_heads * problem.value_size * problem.key_size
     # Until the grid is several waves deep, more threads put more loads in flight; after that, fewer instructions win.
-    return _plan(problem, 8, 4, 32) if state_elements <= 2**14 * device.multiprocessors else _plan(problem, 16, 1, 16)
+    return _plan(problem, 8, 4, 32) if state_elements <= 2**14 * device.multiprocessors else _plan(problem, 16, 4, 16)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:

@@ -1,4 +1,5 @@
 # mypy: allow-untyped-defs
+# mypy: disable-error-code="assignment,misc,var-annotated"
 """One pass over the state, in registers.
 
 The kernel is a copy with 7 FLOPs per element on the way, so small batches are bound by one trip to memory and large

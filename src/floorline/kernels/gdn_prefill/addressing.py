@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""What the portable and Gluon kernels share: a sequence's bounds, slot and gates, unowned tokens, the arguments."""
+"""What the portable and Gluon kernels share: a sequence's bounds, slot, saved token and gates, and the arguments."""
 
 from typing import Any
 
@@ -81,10 +81,11 @@ def scale_of(problem: Problem, args: Args) -> float:
 
 
 def arguments(problem: Problem, args: Args) -> tuple[Any, ...]:
-    """Return the kernels' parameters from `q` to `IN_PLACE`."""
+    """Return the kernels' parameters from `q` to `saved_stride`."""
     strided = (args.q, args.k, args.v, args.a, args.b, args.state, args.state_indices, args.new_state, args.output)
     return (
         *(*strided, *(meta.strides[0] if meta else 0 for meta in strided), args.A_log, args.dt_bias, args.cu_seqlens),
         *(problem.length, problem.sequences, args.state.shape[0] if args.state else 0, scale_of(problem, args)),
         *(problem.value_heads, problem.value_heads // args.q.shape[1], args.inplace),
+        *(args.save_at, args.saved_state, args.saved_state.strides[0] if args.saved_state else 0),
     )

@@ -58,7 +58,7 @@ def gdn_prefill(
             `save_at[i]` tokens of sequence i, as a prefix cache wants. For a count outside 0 to the sequence's length,
             such as -1, and for padding, the row is left as it is.
         out: `output`, or `(output, new_state)`, to write into.
-        workspace: uint8 scratch memory, in place of allocating it. A few long sequences use 100 Hv (T + 64 N) bytes.
+        workspace: uint8 scratch memory, in place of allocating it. Long sequences use at most 33 MiB.
 
     The first dimension may have any stride, so views of a packed projection or of a padded pool are read in place.
     The others must be contiguous.
@@ -79,8 +79,8 @@ def _check(args: plan.Args) -> None:
         raise ValueError("cu_seqlens: needs one entry more than there are sequences, got none")
     if tokens > plan.MAX_TOKENS:
         raise ValueError(f"q: a call may have at most {plan.MAX_TOKENS} tokens, got {tokens}")
-    if (sequences * value_size + tokens // plan.BLOCK) * value_heads > plan.MAX_PROGRAMS:
-        raise ValueError(f"v: Hv (N V + T / {plan.BLOCK}) may be at most {plan.MAX_PROGRAMS}")
+    if sequences * value_size * value_heads > plan.MAX_PROGRAMS:
+        raise ValueError(f"v: N Hv V may be at most {plan.MAX_PROGRAMS}")
     checks.check_state_and_scale(args, sequences)
     if (args.save_at is None) != (args.saved_state is None):
         raise ValueError("save_at: goes with saved_state, but only one of them was given")
@@ -100,18 +100,18 @@ def _problem(args: plan.Args) -> plan.Problem:
         args.saved_state.require(args.saved_state.shape, [torch.float32], packed=3)
     vectorised = filter(None, (args.q, args.k, args.v, args.state, args.output, args.new_state, args.saved_state))
     aligned = not any(meta.misalignment or meta.strides[0] % 16 for meta in vectorised)
-    aligned &= not (args.qk_l2norm or args.save_at)  # only the portable kernel has these
+    aligned &= all(meta.strides[0] < 2**29 for meta in (args.q, args.k, args.v, args.a, args.b, args.output))
     tokens, value_heads, value_size = args.v.shape
     return plan.Problem(tokens, args.cu_seqlens.shape[0] - 1, value_heads, value_size, args.k.shape[2], aligned)
 
 
 def _selftest(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
-    """Build a ragged call, with an empty sequence and more blocks than stages. The tolerance is for whole heads."""
+    """Build a ragged call, with an empty sequence and one that can be cut. The tolerance is for whole heads."""
     generator = torch.Generator(device).manual_seed(0)
-    q, k, v = F.normalize(torch.randn((3, 400, 2, 128), generator=generator, device=device), dim=-1).bfloat16()
-    a, b = torch.randn((2, 400, 2), generator=generator, device=device)
+    q, k, v = F.normalize(torch.randn((3, 1200, 2, 128), generator=generator, device=device), dim=-1).bfloat16()
+    a, b = torch.randn((2, 1200, 2), generator=generator, device=device)
     state = 0.01 * torch.randn((3, 2, 128, 128), generator=generator, device=device)
-    rate, bounds = torch.tensor([-5.0, -2.0], device=device), torch.tensor([0, 70, 70, 400], device=device)
+    rate, bounds = torch.tensor([-5.0, -2.0], device=device), torch.tensor([0, 70, 70, 1200], device=device)
 
     def call() -> tuple[Tensor, ...]:
         output, new_state = gdn_prefill(q, k, v, state, rate, a, rate, b, bounds)

@@ -1,12 +1,15 @@
-"""How many rows of a state a program holds, and whether the chunks are solved ahead.
+"""How many rows of a state a program holds, and into how many pieces a long sequence is cut.
 
-Rows are independent, but every program of a head repeats its loads and solves. So a state is cut only as finely as it
-takes to fill the GPU. The plan cannot see the lengths, and goes by their mean.
+Rows are independent, but every program of a head repeats its loads and solves. So a state is divided only as finely as
+it takes to fill the GPU. Pieces take about three times the work, and pay where most SMs would be idle. The plan cannot
+see the lengths: it provides programs for what may come, and the kernels decide which sequences get them.
 """
 
+import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from floorline.hardware.device import Device
+from floorline.hardware.device import H100, Device
 from floorline.kernels.gdn_decode import plan as decode
 from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.arguments import T
@@ -16,8 +19,17 @@ MAX_TOKENS = 2**29  # positions are 32-bit
 MAX_PROGRAMS = 2**31 - 1
 HOPPER_SIZE = 128
 CHUNK = 16
-BLOCK = 4 * CHUNK  # tokens in a pipeline stage: a chunk for each producer warp
-SOLVED_BYTES = BLOCK * (3 * 2 * CHUNK + 4)  # for each token, a row of three 16-bit matrices and a decay in fp32
+STEP = 2 * CHUNK  # tokens by which the `hopper` kernels advance a state
+LEAST_PIECE = 4 * STEP
+MOST_SUMMARIES = 264  # of pieces' heads in the workspace: two for each SM of an H100
+SUMMARY_BYTES = 2 * 4 * HOPPER_SIZE**2
+
+# Microseconds on an H100. A step's time is by the rows that a CTA holds.
+_STEP_US = {64: 0.77, 128: 1.15}
+_SUMMARY_STEP_US = {64: 0.66, 128: 0.88}
+_CTA_US = 6.0  # to start a CTA of 128 rows, and to load and store them
+_CUTTING_US = {64: 2.5, 128: 7.0}  # for the two more kernels, and for each wave of summaries
+_HANDOVER_US = 1.5  # for each cut but the first
 
 
 class _PackedInputs(decode.Inputs[T]):
@@ -46,17 +58,62 @@ class Plan:
     implementation: str
     chunk: int
     rows: int  # of a head's state, in one program
-    solved_ahead: bool = False
     longest_first: bool = False
+    pieces: int = 1  # into which a sequence of all the tokens would be cut
+    summary_rows: int = HOPPER_SIZE  # as `rows`, in the kernel that summarises the pieces
+
+
+class Cutting(NamedTuple):
+    piece: int  # tokens between cuts
+    longest_uncut: int
+    cuts: int
+    sequences: int  # at most this many are cut
+
+
+class Halving(NamedTuple):
+    spares: int  # this many of the longest sequences get a second program, for half their rows
+    longest_unhalved: int
 
 
 def program_count(problem: Problem, rows: int) -> int:
     return problem.sequences * problem.value_heads * ceil_div(problem.value_size, rows)
 
 
-def workspace_blocks(problem: Problem) -> int:
-    """Count the workspace's blocks. Sequence i's start at `cu_seqlens[i] // BLOCK + i`, which needs no prefix sum."""
-    return problem.length // BLOCK + problem.sequences
+def _most_pieces(problem: Problem) -> int:
+    return max(min(MOST_SUMMARIES // problem.value_heads, ceil_div(problem.length, LEAST_PIECE)), 1)
+
+
+def _pieces_us(plan: Plan, steps: float) -> float:
+    """Estimate the time of pieces of this many steps. With 128 rows, their summaries take two waves."""
+    waves = 2 if plan.rows == HOPPER_SIZE else 1
+    summaries = steps * _SUMMARY_STEP_US[plan.summary_rows] + _CUTTING_US[plan.summary_rows]
+    return waves * summaries + steps * _STEP_US[max(plan.rows, 64)]
+
+
+def cutting(problem: Problem, plan: Plan) -> Cutting:
+    """Say where sequences are cut. One stays whole if that takes no longer than the pieces do."""
+    steps = max(ceil_div(problem.length, min(plan.pieces, _most_pieces(problem)) * STEP), 1)
+    longest = int((_pieces_us(plan, steps) + _HANDOVER_US) / _STEP_US[64]) * STEP
+    if problem.length <= longest:
+        return Cutting(0, 0, 0, 0)
+    most = min(problem.sequences, problem.length // (longest + 1))
+    return Cutting(steps * STEP, longest, (problem.length - 1) // (steps * STEP), most)
+
+
+def _mean_load_us(problem: Problem) -> float:
+    """Estimate an SM's share of the work, in CTAs of 128 rows."""
+    head = problem.length / STEP * _STEP_US[128] + problem.sequences * _CTA_US
+    return head * problem.value_heads / H100.multiprocessors
+
+
+def halving(problem: Problem, plan: Plan) -> Halving:
+    """Say which sequences get two programs: those that one would still run when the rest is nearly done."""
+    if not (plan.longest_first and plan.rows == HOPPER_SIZE):
+        return Halving(0, 0)
+    # Of even lengths none is halved, since that could add a wave.
+    longest = max(0.85 * _mean_load_us(problem) / _STEP_US[128] * STEP, 1.25 * problem.length / problem.sequences)
+    longest = min(int(longest), MAX_TOKENS)
+    return Halving(min(problem.length // (longest + 1), problem.sequences), longest)
 
 
 def portable(problem: Problem, device: Device) -> Plan:
@@ -65,26 +122,48 @@ def portable(problem: Problem, device: Device) -> Plan:
     return Plan("triton", CHUNK, 32)
 
 
-def _hopper(problem: Problem, device: Device, rows: int, solved_ahead: bool) -> Plan:
-    return Plan("hopper", CHUNK, rows, solved_ahead, program_count(problem, rows) > device.multiprocessors)
+def _whole(problem: Problem, device: Device, rows: int) -> Plan:
+    return Plan("hopper", CHUNK, rows, program_count(problem, HOPPER_SIZE // 2) > device.multiprocessors)
+
+
+def _in_pieces(problem: Problem, device: Device) -> list[tuple[float, Plan]]:
+    """Return the ways to cut a sequence of all the tokens, each with its time, that fill the GPU at most once."""
+    found, steps, room = [], problem.length / STEP, device.multiprocessors // problem.value_heads
+    # Every piece but the last is summarised, by two CTAs of 128 rows or four of 64, and the first needs half that.
+    for rows, summary_rows, most in ((64, 64, (room + 6) // 4), (64, 128, room // 2), (128, 128, room)):
+        plan = replace(_whole(problem, device, rows), summary_rows=summary_rows)
+        best = math.sqrt((_pieces_us(plan, steps) - _pieces_us(plan, 0)) / _HANDOVER_US)
+        if (pieces := min(most, _most_pieces(problem), round(best))) > 2:
+            found.append((_pieces_us(plan, steps / pieces) + _HANDOVER_US * (pieces - 2), replace(plan, pieces=pieces)))
+    return found
 
 
 def default(problem: Problem, device: Device) -> Plan:
     if not (device.sm == (9, 0) and problem.aligned and problem.key_size == problem.value_size == HOPPER_SIZE):
         return portable(problem, device)
-    if program_count(problem, 64) > 3.5 * device.multiprocessors:
-        return _hopper(problem, device, 128, False)
-    rows = 16 if program_count(problem, 16) <= device.multiprocessors else 64
-    # The second kernel costs about 2.5 us and saves about 0.6 us a block. Once programs queue, it only moves work.
-    long = problem.length > 3 * BLOCK * problem.sequences
-    return _hopper(problem, device, rows, long and program_count(problem, rows) <= device.multiprocessors)
+    # A head's programs all read the same keys. Past the first steps, 16 rows each on most of the SMs wait for L2.
+    crowded = 2 * program_count(problem, 16) > device.multiprocessors and problem.length > 80 * problem.sequences
+    sizes = (32, 64) if crowded else (16, 32, 64)
+    fitting = (rows for rows in sizes if program_count(problem, rows) <= device.multiprocessors)
+    whole = _whole(problem, device, next(fitting, HOPPER_SIZE))
+    ways = [way for way in _in_pieces(problem, device) if way[1].rows == HOPPER_SIZE or whole.rows < HOPPER_SIZE]
+    if not (ways and problem.sequences):
+        return whole
+    cut_us, cut = min(ways, key=lambda way: way[0])
+    worst_us = problem.length / STEP * _STEP_US[64]
+    # The longest of N sequences with random bounds has (1 + 1/2 + ... + 1/N) / N of the tokens. A fifth more is
+    # provided for, since kernels that find nothing to cut cost only about 1 us.
+    share = (math.log(problem.sequences) + 0.58 + 0.5 / problem.sequences) / problem.sequences
+    likely_us = worst_us * min(1.2 * share, 1)
+    # In a large batch the idle kernels cost little, and guard against one sequence with most of the tokens.
+    return cut if cut_us < likely_us or (cut_us < 0.7 * worst_us and _mean_load_us(problem) > 75) else whole
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
     if (first := default(problem, device)).implementation == "triton":
         return [first]
-    others = (_hopper(problem, device, rows, ahead) for rows in (16, 32, 64, 128) for ahead in (False, True))
-    return list(dict.fromkeys([first, *others]))
+    whole = (_whole(problem, device, rows) for rows in (16, 32, 64, 128))
+    return list(dict.fromkeys([first, *whole, *(plan for _, plan in _in_pieces(problem, device))]))
 
 
 def other_lengths(problem: Problem) -> list[Problem]:
@@ -92,4 +171,5 @@ def other_lengths(problem: Problem) -> list[Problem]:
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:
-    return workspace_blocks(problem) * problem.value_heads * SOLVED_BYTES if plan.solved_ahead else 0
+    """Return room for as many pieces as any plan has, so that the need never falls as the tokens grow."""
+    return (_most_pieces(problem) - 1) * problem.value_heads * SUMMARY_BYTES if plan.pieces > 1 else 0

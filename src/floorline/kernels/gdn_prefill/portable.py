@@ -122,5 +122,4 @@ def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
         return addressing.without_sequences(problem, args)
     sizes = (problem.value_size, problem.key_size, max(16, next_power_of_2(problem.key_size)), plan.rows, plan.chunk)
     grid, options = (program_count(problem, plan.rows), 1, 1), {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
-    saving = (args.save_at, args.saved_state, args.saved_state.strides[0] if args.saved_state else 0, args.qk_l2norm)
-    return [Launch(gdn_prefill_kernel, grid, (*arguments(problem, args), *saving, *sizes), options)]
+    return [Launch(gdn_prefill_kernel, grid, (*arguments(problem, args), args.qk_l2norm, *sizes), options)]

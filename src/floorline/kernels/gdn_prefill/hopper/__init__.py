@@ -1,177 +1,222 @@
 # mypy: allow-untyped-defs
-"""The chunked form, with chunks of 16 tokens in blocks of four. A CTA holds some rows of one head's state.
+"""The chunked form, in steps of two chunks of 16 tokens. A CTA takes some rows of one head's state through some tokens.
 
-Only the state's pass is serial, and most batches are too small to hide it, so the kernel is built for that path's
-latency. Four producer warps load and solve a block while four consumer warps take the state through the block before.
-The solves take a third to a half of the SM's cycles, so for long sequences a kernel of their own does them first.
+Only the state's pass is serial. One or two warpgroups of consumers do it with `wgmma`, while the rest of 16 warps, the
+producers, load and solve the chunks ahead, one each.
 
-    full[s]    the producers arrive when a stage's tokens and solves are in place; the consumers wait
-    empty[s]   the consumers arrive when they have finished with it; the producers wait
+    full[s]    a pair of producers arrives when a step and its solves are in stage s; the consumers wait
+    empty[s]   each consumer warp arrives when it has left its output there; the stage's next pair of producers waits
 
-In fp16, the state or a residual may overflow as an operand. The CTA then does its sequence again, in fp32.
+A long sequence is cut into pieces, which takes three kernels. The first finds what each piece does to a state, the
+second hands the state from piece to piece, and the third is the usual one, with a CTA for each piece.
 """
 
+from typing import Any, NamedTuple
+
+import torch
+
 from floorline.kernels.gdn_prefill import addressing
-from floorline.kernels.gdn_prefill.addressing import UNALIGNED, VARYING, arguments, scale_of, seq_start, slot_of
-from floorline.kernels.gdn_prefill.hopper.consumer import FLAG, consumer
-from floorline.kernels.gdn_prefill.hopper.producer import SIZE, Buffers, Inputs, new_stages, producer, solve_ahead
-from floorline.kernels.gdn_prefill.hopper.solve import BLOCK, CHUNK
-from floorline.kernels.gdn_prefill.plan import Args, Plan, Problem, program_count, workspace_blocks
+from floorline.kernels.gdn_prefill.addressing import UNALIGNED, VARYING, arguments, slot_of
+from floorline.kernels.gdn_prefill.hopper import instructions as op
+from floorline.kernels.gdn_prefill.hopper import schedule, stages
+from floorline.kernels.gdn_prefill.hopper.consumer import consumer, identity, load_state, store_state
+from floorline.kernels.gdn_prefill.hopper.handover import CTAS, MATRIX, TILES, gdn_handover_kernel, store_m, summary_of
+from floorline.kernels.gdn_prefill.hopper.producer import Tokens, prefetch, producer
+from floorline.kernels.gdn_prefill.hopper.schedule import Batch
+from floorline.kernels.gdn_prefill.hopper.stages import CHUNK, SIZE, Run, Shape, step_count, steps_between
+from floorline.kernels.gdn_prefill.plan import Args, Cutting, Plan, Problem, cutting, halving
+from floorline.kernels.parts import ptx
 from floorline.kernels.parts.addressing import prefetch_l2
-from floorline.kernels.parts.pipeline import new_barriers
-from floorline.kernels.runtime.gluon import gl, griddep_launch_dependents, jit
+from floorline.kernels.runtime.gluon import gl, griddep_launch_dependents, griddep_wait, jit
 from floorline.kernels.runtime.launch import Launch
 
-SORT_RUN = gl.constexpr(64)  # sequences are sorted by length within runs of this many
+_VARYING = (*VARYING, "piece", "longest_uncut", "tile_bits", "sort", "spares", "longest_unhalved")
+_OPTIONS = {"num_warps": stages.WARPS, "maxnreg": 128}
+
+
+class States(NamedTuple):
+    """Pointers to the CTA's rows of the state that a sequence starts from, ends with and saves, or None."""
+
+    given: Any
+    new: Any
+    saved: Any
 
 
 @jit
-def _sequence_of(block, cu_seqlens, tokens, sequences):
-    """Return the last sequence that starts at or before this block of the workspace. Every warp searches by itself."""
-    found = 0
-    for base in range(1, sequences, 64):
-        sequence = base + gl.arange(0, 64, gl.BlockedLayout([2], [32], [4], [0]))
-        start = seq_start(cu_seqlens, gl.minimum(sequence, sequences), tokens)
-        found += gl.sum(((sequence < sequences) & (start // BLOCK + sequence <= block)).to(gl.int32), 0)
-    return found
+def _place(tile_bits, HEADS: gl.constexpr):
+    """Return the CTA's number among those of its head and rows, its head, its first row, and how many rows it has."""
+    rest, rows = (gl.program_id(0) >> tile_bits).to(gl.uint32), gl.to_tensor(SIZE) >> tile_bits
+    return (rest // HEADS).to(gl.int32), (rest % HEADS).to(gl.int32), gl.program_id(0) * rows & (SIZE - 1), rows
 
 
-@jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=UNALIGNED)
-def gdn_solve_kernel(
-    q, k, a, b, q_stride, k_stride, a_stride, b_stride, A_log, dt_bias, cu_seqlens, workspace, tokens, sequences, scale,
-    HEADS: gl.constexpr, GROUP: gl.constexpr,
+@jit
+def _parameters(A_log, dt_bias, warp, S: gl.constexpr):
+    """Start the producers' loads of a head's two. At uniform addresses ptxas would wait, to fill uniform registers."""
+    zero, wanted = op.hidden_zero(ptx.thread_index()), warp >= S.consumers
+    return gl.load(A_log + zero, wanted, 0), gl.load(dt_bias + zero, wanted, 0)
+
+
+@jit
+def _warp(S: gl.constexpr):
+    """Number the warps so that the consumers, which come first, are the CTA's last. That is about 1% quicker."""
+    return (ptx.warp_index() + S.consumers) % gl.num_warps()
+
+
+@jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=UNALIGNED)
+def gdn_summary_kernel(
+    k, v, a, b, state, indices, k_stride, v_stride, a_stride, b_stride, state_stride, index_stride,
+    A_log, dt_bias, cu_seqlens, workspace, tokens, sequences, num_slots, piece, longest_uncut,
+    HEADS: gl.constexpr, GROUP: gl.constexpr, S: gl.constexpr,
 ):  # fmt: skip
+    """Find Z or M, as `handover.py` defines them, of the piece that ends at a cut."""
     griddep_launch_dependents()
-    block, head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
-    A_log, dt_bias = gl.load(A_log + head), gl.load(dt_bias + head)
-    sequence = _sequence_of(block, cu_seqlens, tokens, sequences)
-    first, end = seq_start(cu_seqlens, sequence, tokens), seq_start(cu_seqlens, sequence + 1, tokens)
-    start = first + (block - sequence - first // BLOCK) * BLOCK
-    if (first <= start) & (start < end):
-        inputs = Inputs(q + head // GROUP * SIZE, k + head // GROUP * SIZE, None, a + head, b + head)
-        strides = Inputs(q_stride, k_stride, None, a_stride, b_stride)
-        solve_ahead(workspace, gl.program_id(0).to(gl.int64), inputs, strides, A_log, dt_bias, start, end, scale)
+    number, head, first_row, rows = _place(8 // S.consumers - 1, HEADS)
+    cut, finds_m, warp = number >> 1, (number & 1) == 1, _warp(S)
+    parameters = _parameters(A_log + head, dt_bias + head, warp, S)
+    batch = Batch(cu_seqlens, tokens, sequences, piece, longest_uncut)
+    stages.set_up(warp, S)
+    ptx.sync_cta()
+    sequence = schedule.sequence_of_cut(batch, cut)
+    if sequence >= 0:
+        first, _ = schedule.bounds(batch, sequence)
+        slot, valid = slot_of(sequence, indices, index_stride, num_slots)
+        is_first, begin = first >= cut * piece, gl.maximum(first, cut * piece)
+        end = gl.where(is_first & finds_m, begin, (cut + 1) * piece)  # with no tokens, the given state is copied
+        run = Run(begin, end, end)
+        if ptx.vote_all(warp < S.consumers):
+            ptx.setmaxnreg_inc(S.consumer_registers)
+            acc = identity(gl.where(finds_m & ~is_first, first_row, SIZE), warp)
+            if state is not None and is_first:
+                acc = load_state(state + slot * state_stride + (head * SIZE + first_row) * SIZE, warp, valid)
+            acc = consumer(acc, gl.to_tensor(0), step_count(run), warp, rows, S)
+            target = summary_of(workspace, cut, head, HEADS) + (number & 1) * MATRIX + first_row * SIZE
+            if finds_m & ~is_first:
+                store_m(target, acc, warp)
+            else:
+                store_state(target, acc, warp, True)
+        else:
+            ptx.setmaxnreg_dec(S.producer_registers)
+            inputs = Tokens(None, k + head // GROUP * SIZE, v + head * SIZE + first_row, a + head, b + head, None)
+            strides = Tokens(None, k_stride, v_stride, a_stride, b_stride, None)
+            producer(warp - S.consumers, run, inputs, strides, parameters, 1.0, rows, valid, ~finds_m, S)
 
 
 @jit
-def _longest_first(index, cu_seqlens, tokens, sequences):
-    """Return the sequence that starts `index`-th. Started late, a long one would run on alone."""
-    PAIRS: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [gl.num_warps(), 1], [1, 0])
-    base = index // SORT_RUN * SORT_RUN
-    i = gl.arange(0, SORT_RUN, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    start = seq_start(cu_seqlens, gl.minimum(base + i, sequences), tokens)
-    end = seq_start(cu_seqlens, gl.minimum(base + i + 1, sequences), tokens)
-    priority = gl.maximum(end - start, 0) // BLOCK * SORT_RUN - i  # distinct, and lowest for those past the last
-    smem = gl.allocate_shared_memory(gl.int32, [SORT_RUN], gl.SwizzledSharedLayout(1, 1, 1, [0]), priority)
-    ahead = smem.load(gl.SliceLayout(0, PAIRS))[None, :] > smem.load(gl.SliceLayout(1, PAIRS))[:, None]
-    rank = gl.sum(ahead.to(gl.int32), 1)
-    return base + gl.sum(gl.where(rank == index - base, gl.arange(0, SORT_RUN, rank.type.layout), 0), 0)
+def _first_state(given, valid, workspace, work, head, first_row, warp, held, HEADS: gl.constexpr):
+    """Return the state that a run starts from. That of a piece is in the workspace, once the hand-over has ended."""
+    source, exists = summary_of(workspace, 0, head, HEADS), False
+    if given is not None:
+        source, exists = given, valid
+    if work.is_cut:
+        source = summary_of(workspace, work.cut, head, HEADS) + gl.where(work.is_first, MATRIX, 0) + first_row * SIZE
+        griddep_wait()
+    return load_state(source, warp, held & (work.is_cut | exists))
 
 
 @jit
-def _prefetch_first_tokens(inputs, strides, tokens):
-    """Fetch a short batch's tokens into L2 while `cu_seqlens` is on its way."""
-    token = gl.minimum(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), tokens - 1).to(gl.int64)
-    for i in gl.static_range(len(inputs)):
-        prefetch_l2(inputs[i] + token * strides[i])
-        if i < 2:  # a head of q or k is two cache lines
-            prefetch_l2(inputs[i] + token * strides[i] + SIZE // 2)
+def _run_and_store(acc, states, work, valid, warp, rows, IN_PLACE: gl.constexpr, S: gl.constexpr):
+    """Take the consumers' state through the run, and store it where that is asked for."""
+    held, steps = warp * 16 < rows, step_count(work.run)
+    if states.saved is None:
+        acc = consumer(acc, gl.to_tensor(0), steps, warp, rows, S)
+    else:
+        before = steps_between(work.run.first, work.run.middle)
+        for part in range(1 + work.saves.to(gl.int32)):  # the steps before the saved state, and those after it
+            acc = consumer(acc, part * before, gl.where(part == 0, before, steps), warp, rows, S)
+            store_state(states.saved, acc, warp, held & valid & work.saves & (part == 0))
+    store_state(states.new, acc, warp, held & work.is_last & ((valid & (steps > 0)) | (not IN_PLACE)))
 
 
-@jit
-def _recur_in_fp32(
-    inputs, strides, A_log, dt_bias, state, new_state, output, output_stride, first, end, scale, ROWS: gl.constexpr
-):
-    """Take the CTA's rows through the sequence a token at a time, straight from global memory."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-    column = gl.arange(0, SIZE, gl.SliceLayout(0, LAYOUT))[None, :]
-    acc = gl.zeros([ROWS, SIZE], gl.float32, LAYOUT) if state is None else gl.load(state + row * SIZE + column)
-    for token in range(first.to(gl.int64), end.to(gl.int64)):
-        a, b = gl.load(inputs.a + token * strides.a), gl.load(inputs.b + token * strides.b)
-        q, k = gl.load(inputs.q + token * strides.q + column), gl.load(inputs.k + token * strides.k + column)
-        v = gl.load(inputs.v + token * strides.v + row)
-        g, beta = addressing.gates(a, b, gl.load(A_log), gl.load(dt_bias), True)
-        acc *= gl.exp2(g)
-        acc += beta * (v - gl.sum(acc * k, 1)[:, None]) * k
-        gl.store(output + token * output_stride + row, scale * gl.sum(acc * q, 1)[:, None])
-    gl.store(new_state + row * SIZE + column, acc)
-
-
-@jit(do_not_specialize=(*VARYING, "longest_first"), do_not_specialize_on_alignment=UNALIGNED)
+@jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=UNALIGNED)
 def gdn_pipelined_kernel(
     q, k, v, a, b, state, indices, new_state, output,
     q_stride, k_stride, v_stride, a_stride, b_stride, state_stride, index_stride, new_state_stride, output_stride,
     A_log, dt_bias, cu_seqlens, tokens, sequences, num_slots, scale,
-    HEADS: gl.constexpr, GROUP: gl.constexpr, IN_PLACE: gl.constexpr,
-    workspace, w_scale, longest_first, ROWS: gl.constexpr, SPLIT_K: gl.constexpr, REGISTERS: gl.constexpr,
+    HEADS: gl.constexpr, GROUP: gl.constexpr, IN_PLACE: gl.constexpr, save_at, saved_state, saved_stride,
+    workspace, piece, longest_uncut, tile_bits, sort, spares, longest_unhalved, S: gl.constexpr,
 ):  # fmt: skip
-    TYPE: gl.constexpr = q.dtype.element_ty
-    TILES: gl.constexpr = SIZE // ROWS
-    STAGES: gl.constexpr = 4 if SPLIT_K else 3  # one more exceeds shared memory
-    POOLED: gl.constexpr = indices is not None
-    sequence, tile = gl.program_id(0) // (TILES * HEADS), gl.program_id(0) % (TILES * HEADS)
-    head = tile // TILES
-    inputs = Inputs(q + head // GROUP * SIZE, k + head // GROUP * SIZE, v + tile * ROWS, a + head, b + head)
-    strides, A_log, dt_bias = Inputs(q_stride, k_stride, v_stride, a_stride, b_stride), A_log + head, dt_bias + head
-    if not SPLIT_K and longest_first != 0:
-        sequence = _longest_first(sequence, cu_seqlens, tokens, sequences)
-    elif workspace is None and tokens > 0:
-        prefetch_l2(cu_seqlens + sequence)
-        prefetch_l2(A_log)
-        prefetch_l2(dt_bias)
-        _prefetch_first_tokens(inputs, strides, tokens)
-    first, end = seq_start(cu_seqlens, sequence, tokens), seq_start(cu_seqlens, sequence + 1, tokens)
-    slot, valid = slot_of(sequence, indices, index_stride, num_slots)
+    """Run each sequence up to its first cut or its end, and then the piece that starts at each cut."""
+    CUTS: gl.constexpr = workspace is not None
+    number, head, first_row, rows = _place(tile_bits, HEADS)
+    warp, lane = _warp(S), ptx.thread_index() & 31
+    parameters = _parameters(A_log + head, dt_bias + head, warp, S)
+    q, k, a, b = q + head // GROUP * SIZE, k + head // GROUP * SIZE, a + head, b + head
+    strides = Tokens(q_stride, k_stride, v_stride, a_stride, b_stride, output_stride)
+    batch = Batch(cu_seqlens, tokens, sequences, piece, longest_uncut)
+    sequence, cut = number, -1
+    if CUTS:  # The cuts come last, so that pieces which wait for their state keep no whole sequence from an SM.
+        cut = gl.maximum(number - sequences - spares, -1)
+    elif sort == 0 and warp >= S.consumers:
+        # While `cu_seqlens` is on its way, the CTAs between them fetch all the tokens of a short batch.
+        if (warp == S.consumers) & (lane < 2):
+            prefetch_l2(cu_seqlens + sequence + lane)
+        start = (sequence * S.producers + warp - S.consumers) * CHUNK
+        prefetch(Tokens(q, k, v + head * SIZE + first_row, a, b, None), strides, start, tokens - start, rows, lane)
+    stages.set_up(warp, S)
+    if sort != 0 and cut < 0:
+        sequence, first_row, rows = schedule.longest_first(batch, number, first_row, rows, spares, longest_unhalved, S)
+    else:
+        if CUTS and cut >= 0:
+            sequence = schedule.sequence_of_cut(batch, cut)
+        ptx.sync_cta()
+    if warp == S.consumers - 1:  # which has the least to do at first
+        schedule.zero_unowned(batch, output, output_stride, HEADS * SIZE)
 
-    full, empty = new_barriers(STAGES, 1), new_barriers(STAGES, 1)
-    smem = Buffers(
-        q=new_stages(TYPE, STAGES, SIZE),
-        k=new_stages(TYPE, STAGES, SIZE),
-        v=new_stages(TYPE, STAGES, ROWS),
-        w_high=new_stages(TYPE, STAGES, CHUNK),
-        w_low=new_stages(TYPE, STAGES, CHUNK),
-        w_output=new_stages(TYPE, STAGES, CHUNK),
-        mixed=new_stages(TYPE, STAGES, SIZE),
-        decay=gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+    if sequence >= 0:
+        channel = head * SIZE + first_row
+        slot, valid = slot_of(sequence, indices, index_stride, num_slots)
+        if ptx.vote_all(warp >= S.consumers):
+            ptx.setmaxnreg_dec(S.producer_registers)
+            run = schedule.work_of(batch, sequence, cut, save_at, CUTS).run
+            inputs = Tokens(q, k, v + channel, a, b, output + channel)
+            producer(warp - S.consumers, run, inputs, strides, parameters, scale, rows, valid, True, S)
+        elif (warp < 4) | (rows == SIZE):
+            ptx.setmaxnreg_inc(S.consumer_registers)
+            states = States(
+                None if state is None else state + slot * state_stride + channel * SIZE,
+                new_state + (slot if IN_PLACE else sequence.to(gl.int64)) * new_state_stride + channel * SIZE,
+                None if save_at is None else saved_state + sequence.to(gl.int64) * saved_stride + channel * SIZE,
+            )
+            held, acc = warp * 16 < rows, op.zeros(SIZE // 2)
+            if state is not None and not CUTS:  # before the bounds, which it need not wait for
+                acc = load_state(states.given, warp, valid & held)
+            work = schedule.work_of(batch, sequence, cut, save_at, CUTS)
+            if CUTS:
+                acc = _first_state(states.given, valid, workspace, work, head, first_row, warp, held, HEADS)
+            _run_and_store(acc, states, work, valid, warp, rows, IN_PLACE, S)
+    if CUTS and gl.program_id(0) == gl.num_programs(0) - 1:
+        griddep_wait()  # Even if no sequence is cut, this kernel must not end before the other two.
+
+
+def _shape(args: Args, rows: int, output: bool) -> Any:
+    return gl.constexpr(Shape(8 if rows == SIZE.value else 4, args.q.dtype == torch.float16, args.qk_l2norm, output))
+
+
+def _before_the_pieces(problem: Problem, plan: Plan, args: Args, cut: Cutting) -> list[Launch]:
+    """Return the launches that leave in the workspace the state at each cut."""
+    heads, counts = problem.value_heads, (problem.length, problem.sequences)
+    strided = (args.k, args.v, args.a, args.b, args.state, args.state_indices)
+    summary = (
+        *(*strided, *(meta.strides[0] if meta else 0 for meta in strided), args.A_log, args.dt_bias, args.cu_seqlens),
+        *(args.workspace, *counts, args.state.shape[0] if args.state else 0, cut.piece, cut.longest_uncut),
+        *(heads, heads // args.q.shape[1], _shape(args, plan.summary_rows, False)),
     )
-    overflowed = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    if state is not None:
-        state += slot * state_stride + tile * ROWS * SIZE
-    new_state += (slot if IN_PLACE else sequence.to(gl.int64)) * new_state_stride + tile * ROWS * SIZE
-    store_state = (valid & (first < end)) | (not IN_PLACE)
-    entry = (first // BLOCK + sequence).to(gl.int64) * HEADS + head
-    unowned, rows = (output, output_stride, cu_seqlens, tokens, sequences), output + tile * ROWS
-    gl.warp_specialize([
-        (producer, (smem, full, empty, inputs, strides, A_log, dt_bias, workspace, entry, first, end, w_scale, unowned,
-                    HEADS, SPLIT_K)),
-        (consumer, (smem, full, empty, overflowed, state, new_state, rows, output_stride,
-                    first, end, valid, store_state, scale, SPLIT_K, POOLED)),
-    ], [4], [REGISTERS])  # fmt: skip
-    if TYPE.is_fp16() and gl.sum(overflowed.load(FLAG), 0) != 0:
-        _recur_in_fp32(inputs, strides, A_log, dt_bias, state, new_state, rows, output_stride, first, end, scale, ROWS)
+    handover = (args.workspace, args.cu_seqlens, *counts, cut.piece, cut.longest_uncut, heads)
+    handover_options = {"num_warps": TILES.value, "maxnreg": 255, "launch_pdl": True}
+    return [
+        Launch(gdn_summary_kernel, (2 * cut.cuts * heads * SIZE.value // plan.summary_rows, 1, 1), summary, _OPTIONS),
+        Launch(gdn_handover_kernel, (cut.sequences * heads * CTAS.value, 1, 1), handover, handover_options),
+    ]
 
 
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     if not problem.sequences:
         return addressing.without_sequences(problem, args)
-    # With 168 registers, a CTA fits on an SM beside the last of the solves.
-    split_k, registers = plan.rows < 64, 168 if plan.solved_ahead and plan.rows <= 64 else 240
-    # Under split-K, each of four warps adds the whole product with `w_output`.
-    w_scale = scale_of(problem, args) / (4 if split_k else 1)
-    workspace = args.workspace if plan.solved_ahead else None
-    pipelined = Launch(
-        gdn_pipelined_kernel,
-        (program_count(problem, plan.rows), 1, 1),
-        (*arguments(problem, args), workspace, w_scale, int(plan.longest_first), plan.rows, split_k, registers),
-        {"num_warps": 4, "maxnreg": registers, "launch_pdl": plan.solved_ahead},
+    cut, halved, tiles = cutting(problem, plan), halving(problem, plan), SIZE.value // plan.rows
+    values = (
+        *(*arguments(problem, args), args.workspace if cut.cuts else None, cut.piece, cut.longest_uncut),
+        *(tiles.bit_length() - 1, int(plan.longest_first), *halved, _shape(args, plan.rows, True)),
     )
-    if not plan.solved_ahead:
-        return [pipelined]
-    inputs, heads = (args.q, args.k, args.a, args.b), problem.value_heads
-    solve_arguments = (
-        *(*inputs, *(meta.strides[0] for meta in inputs), args.A_log, args.dt_bias, args.cu_seqlens, workspace),
-        *(problem.length, problem.sequences, w_scale, heads, heads // args.q.shape[1]),
-    )
-    grid = (workspace_blocks(problem) * heads, 1, 1)
-    return [Launch(gdn_solve_kernel, grid, solve_arguments, {"num_warps": 4, "maxnreg": 96}), pipelined]
+    grid = ((cut.cuts + halved.spares + problem.sequences) * problem.value_heads * tiles, 1, 1)
+    pipelined = Launch(gdn_pipelined_kernel, grid, values, _OPTIONS | {"launch_pdl": cut.cuts > 0})
+    return [*_before_the_pieces(problem, plan, args, cut), pipelined] if cut.cuts else [pipelined]

@@ -1,166 +1,152 @@
 # mypy: allow-untyped-defs
-"""The consumer warps, which take some rows of a state through a sequence's chunks, and store the output.
+# mypy: disable-error-code="assignment,misc"
+# ruff: noqa: RUF005  (Triton cannot unpack into a tuple)
+"""The consumer warps, which take 16 rows of a state each through the steps.
 
-The state stays in registers as the accumulator `acc`, and each result is the next MMA's operand without moving. The
-warps divide it in one of two ways. By rows they never meet. By columns (SPLIT_K) each has a quarter of the work on the
-serial path, and they add up their parts of S K' through shared memory once a chunk. Each then also forms its own
-columns of `w_state K`, which is quicker than waiting for the producers to.
+The state stays in registers as an accumulator, and each result is the next product's operand A without moving. So all
+is transposed: rows are V's channels, and columns are tokens or K's channels. A step's serial path is
+
+    1. round the state, and multiply it by K and Q of both chunks
+    2. form the first chunk's residual, and from it, with the `link`, the second's
+    3. add both residuals times `mixed` to the decayed state, and times `w_output` to the output
+
+A `wgmma` takes no less time with under 64 columns, which is why a step has two chunks.
 """
 
-from typing import Any, NamedTuple
-
-from floorline.kernels.gdn_prefill.hopper.producer import Buffers
-from floorline.kernels.gdn_prefill.hopper.solve import BLOCK, CHUNK
-from floorline.kernels.gdn_prefill.hopper.warp_mma import as_operand_a, load_tile, store_tile, transposed_as_b, zero_acc
-from floorline.kernels.parts.layouts import arange_3d
-from floorline.kernels.runtime.gluon import barrier, gl, jit, mbarrier, mma_v2
-
-FLAG = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # the layout of `overflowed`
-_SWIZZLE_32B = gl.constexpr(gl.SwizzledSharedLayout(8, 4, 2, [1, 0]))
-_MOVMATRIX_TRANS = gl.constexpr("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;")
-
-
-class OutputTile(NamedTuple):
-    pointers: Any  # for a store that starts at token 0
-    token: Any
-    stride: Any
+from floorline.kernels.gdn_prefill.hopper import instructions as op
+from floorline.kernels.gdn_prefill.hopper import stages
+from floorline.kernels.gdn_prefill.hopper.stages import (
+    DECAY,
+    FACTOR_BYTES,
+    K_FACTORS,
+    Q_FACTORS,
+    SIZE,
+    STAGES,
+    TILE,
+    kind,
+)
+from floorline.kernels.parts import ptx
+from floorline.kernels.runtime.gluon import gl, jit
 
 
 @jit
-def _chunk_of(smem, stage, INDEX: gl.constexpr):
-    return Buffers(*[buffer.index(stage).slice(INDEX * CHUNK, CHUNK) for buffer in smem])
+def _corner(warp):
+    """Return the row and the column of the thread's first element of the CTA's state."""
+    lane = ptx.thread_index() & 31
+    return warp * 16 + (lane >> 2), (lane & 3) * 2
 
 
 @jit
-def _load_decay(chunk, LAYOUT: gl.constexpr):
-    """Load exp(G) for each token, along a tile's columns, and for the last token."""
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT))
-    every, last = chunk.decay.load(COLUMNS), chunk.decay.slice(CHUNK - 1, 1).load(COLUMNS)
-    return every[None, :][:, None, :], last[None, :][:, None, :]
+def _exchanged(pairs, odd):
+    """Have even lanes trade their second pair for their neighbours' first. Doing it again undoes it."""
+    x, y = ptx.shfl_xor(gl.where(odd, pairs[0], pairs[2]), 1), ptx.shfl_xor(gl.where(odd, pairs[1], pairs[3]), 1)
+    first = (gl.where(odd, x, pairs[0]), gl.where(odd, y, pairs[1]))
+    return first + (gl.where(odd, pairs[2], x), gl.where(odd, pairs[3], y))
 
 
 @jit
-def _partial(sk_smem, like, WARP: gl.constexpr):
-    LAYOUT: gl.constexpr = like.type.layout
-    return load_tile(sk_smem.slice(WARP * like.shape[1], like.shape[1]), LAYOUT, None)
+def _quartet(state, warp):
+    """Return where the thread's first four neighbouring elements are, as `_exchanged` leaves them, and if it is odd."""
+    row, column = _corner(warp)
+    return state + row * SIZE + (column & 4) + (column & 2) * 4, (column & 2) != 0
 
 
 @jit
-def _step_split_k(acc, chunk, sk_smem, scale):
-    """Return the state after a chunk, and each warp's partial sum of its output [rows, tokens]."""
-    MMA: gl.constexpr = acc.type.layout
-    MMA_B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
-    TYPE: gl.constexpr = chunk.k.dtype
-    s, zero = as_operand_a(acc.to(TYPE)), zero_acc(acc.shape[1], CHUNK)
-    sk = mma_v2(s, load_tile(chunk.k.permute((1, 0)), MMA_B, 0), zero)
-    decay, last_decay = _load_decay(chunk, MMA)
-    v, q = load_tile(chunk.v.permute((1, 0)), MMA, None), load_tile(chunk.q.permute((1, 0)), MMA_B, 0)
-    w_output = load_tile(chunk.w_output.permute((1, 0)), MMA_B, None)
-    k_t = load_tile(chunk.k.permute((1, 0)), gl.DotOperandLayout(0, MMA, 2), 0)
-    mixed = mma_v2(k_t, load_tile(chunk.w_low.permute((1, 0)), MMA_B, None), zero_acc(acc.shape[2], CHUNK))
-    mixed = mma_v2(k_t, load_tile(chunk.w_high.permute((1, 0)), MMA_B, None), mixed)
-    store_tile(sk_smem, sk * decay)
-    barrier()
-    low = _partial(sk_smem, zero, 0) + _partial(sk_smem, zero, 1)
-    residual = as_operand_a(v - (low + (_partial(sk_smem, zero, 2) + _partial(sk_smem, zero, 3))))
-    acc = mma_v2(residual, transposed_as_b(mixed.to(TYPE)), acc * last_decay)
-    return acc, mma_v2(residual, w_output, mma_v2(s, q, zero) * (scale * decay))
+def load_state(state, warp, wanted):
+    """Return the thread's registers of the CTA's rows, which start at `state`, or zeros if they are not `wanted`."""
+    acc = op.zeros(SIZE // 2)
+    if wanted:
+        source, odd = _quartet(state, warp)
+        loaded, ordered = (), ()
+        for i in gl.static_range(SIZE // 8):
+            loaded += (op.ld_global_floats(source + (i % 2 * 8 * SIZE + i // 2 * 16)),)
+        for i in gl.static_range(0, SIZE // 8, 2):
+            upper, lower = _exchanged(loaded[i], odd), _exchanged(loaded[i + 1], odd)
+            ordered += upper[:2] + lower[:2] + upper[2:] + lower[2:]
+        acc = ordered
+    return acc
 
 
 @jit
-def _step_by_rows(acc, chunk, scale):
-    """Return the state after a chunk, and its output [rows, tokens] with every 8 x 8 block transposed."""
-    MMA: gl.constexpr = acc.type.layout
-    MMA_B: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
-    TYPE: gl.constexpr = chunk.k.dtype
-    decay, last_decay = _load_decay(chunk, MMA)
-    v = load_tile(chunk.v.permute((1, 0)), MMA, 0)
-    s, zero = as_operand_a(acc.to(TYPE)), zero_acc(acc.shape[1], CHUNK)
-    sk = mma_v2(s, load_tile(chunk.k.permute((1, 0)), MMA_B, None), zero)
-    out = mma_v2(s, load_tile(chunk.q.permute((1, 0)), MMA_B, None), zero)
-    residual = as_operand_a(v - (decay * sk).to(TYPE))
-    out = mma_v2(residual, load_tile(chunk.w_output.permute((1, 0)), MMA_B, None), out * (scale * decay))
-    acc = mma_v2(residual, load_tile(chunk.mixed, MMA_B, None), acc * last_decay)
-    return acc, gl.inline_asm_elementwise(_MOVMATRIX_TRANS, "=r,r", [out.to(TYPE)], chunk.k.dtype, False, 2)
+def store_state(state, acc, warp, wanted):
+    if wanted:
+        target, odd = _quartet(state, warp)
+        for i in gl.static_range(0, SIZE // 2, 8):
+            for half in gl.static_range(0, 4, 2):
+                pairs = (acc[i + half], acc[i + half + 1], acc[i + half + 4], acc[i + half + 5])
+                op.st_global(target + (half * 4 * SIZE + 2 * i), _exchanged(pairs, odd), True)
 
 
 @jit
-def _output_tile(output, stride, ROWS: gl.constexpr, SPLIT_K: gl.constexpr):
-    """Return the `OutputTile` of one store: a block under SPLIT_K, and else a chunk as `_step_by_rows` leaves it."""
-    if SPLIT_K:
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 256 // ROWS, ROWS // 8], [4, 1, 1], [2, 1, 0])
-        token, row = arange_3d(4, 0, LAYOUT) * CHUNK + arange_3d(CHUNK, 1, LAYOUT), arange_3d(ROWS, 2, LAYOUT)
-    else:
-        MMA: gl.constexpr = zero_acc(ROWS, CHUNK).type.layout
-        m, n = arange_3d(ROWS, 1, MMA), arange_3d(CHUNK, 2, MMA)
-        token, row = n // 8 * 8 + m % 8, arange_3d(gl.num_warps(), 0, MMA) * ROWS + m // 8 * 8 + n % 8
-    return OutputTile(output + token.to(gl.int64) * stride + row, token, stride)
+def identity(first_row, warp):
+    """Return the thread's registers of the identity's rows from `first_row` on."""
+    row, column = _corner(warp)
+    acc = ()
+    for i in gl.static_range(SIZE // 2):
+        acc += (gl.where(first_row + row - column == i // 4 * 8 + i % 2 - i // 2 % 2 * 8, 1.0, 0.0),)
+    return acc
 
 
 @jit
-def _store_output(tile, out, start, end, keep, canary):
-    """Store the output of the tokens from `start`. Return `canary`, which is 0 until an output is not finite."""
-    mask = tile.token < end - start
-    gl.store(tile.pointers + start.to(gl.int64) * tile.stride, gl.where(keep, out, 0.0), mask)
-    return gl.where(mask, gl.fma(out, gl.zeros_like(out), canary), canary)
+def _by_column(values, factors):
+    """Multiply a thread's eight elements of 16 tokens by the factors of its four tokens."""
+    products = ()
+    for i in gl.static_range(8):
+        products += (values[i] * factors[i // 4 * 2 + i % 2],)
+    return products
 
 
 @jit
-def _reduce_output(out_smem, tile):
-    """Add up the partial sums of a block's output. Each warp takes the four of one chunk."""
-    LAYOUT: gl.constexpr = tile.pointers.type.layout
-    out = gl.sum(load_tile(out_smem, LAYOUT, 0).reshape(4, 4, CHUNK, out_smem.shape[1]), 1)
-    return gl.convert_layout(out, LAYOUT, assert_trivial=True)
+def _residual(sk, v, factors, S: gl.constexpr):
+    return op.plus(op.unpack_all(v, kind(S)), _by_column(sk, factors))
 
 
 @jit
-def _new_sk(TYPE: gl.constexpr, ROWS: gl.constexpr):
-    return gl.allocate_shared_memory(TYPE, [4 * ROWS, CHUNK], _SWIZZLE_32B)
+def consumer(acc, begin, end, warp, rows, S: gl.constexpr):
+    """Return the state after the steps from number `begin` up to `end`."""
+    SECOND: gl.constexpr = 16 if S.output else 8  # where the second chunk's products start
+    lane = ptx.thread_index() & 31
+    own = (warp >> 2) * TILE + ptx.swizzle_128b((lane & 7) + (lane >> 4) * 8, warp * 2 + (lane >> 3 & 1))  # in V
+    stage, parity = stages.stage_of(begin), stages.parity(begin)
+    if begin < end:
+        ptx.mbarrier_wait(stages.full_barrier(stage, S), parity)
+    for step in range(begin, end):
+        first, second = stages.buffers(stage, 0, S), stages.buffers(stage, 1, S)
+        factors = op.hidden(first.factors + (lane & 3) * 16)
+        decay = op.ld_shared_float(factors + DECAY)
+        products = op.wgmma(op.pack_all(acc, "bf16"), first.keys, S.key_pitch // 128)
+        op.wgmma_commit()
+        v_0 = ptx.ldmatrix_x4(first.v + own, 0, True)
+        factors_0 = op.ld_shared_floats(factors + K_FACTORS)
+        link = ptx.ld_shared_v4(first.link + 16 * lane)
+        v_1 = ptx.ldmatrix_x4(second.v + own, 0, True)
+        factors_1 = op.ld_shared_floats(factors + FACTOR_BYTES + K_FACTORS)
+        decay_1 = op.ld_shared_float(factors + FACTOR_BYTES + DECAY)
+        if not ptx.vote_all(decay == 1.0):  # But for the branch, ptxas would put this after the wait.
+            acc = [x * decay for x in acc]
+        products = op.wgmma_wait(products)
+        if S.output:
+            q_factors_0 = op.ld_shared_floats(factors + Q_FACTORS)
+            q_factors_1 = op.ld_shared_floats(factors + FACTOR_BYTES + Q_FACTORS)
 
+        exact, later = _residual(products[:8], v_0, factors_0, S), _residual(products[SECOND:], v_1, factors_1, S)
+        residual_0, decayed = op.pack_all(exact, "bf16"), op.pack_all([x * decay_1 for x in exact], "bf16")
+        later = op.mma_16x16(residual_0, link, later, "bf16")
+        residual_1 = op.pack_all(later, "bf16")
+        acc = op.wgmma_add(acc, decayed + residual_1, first.mixed, True)
+        if S.output:
+            out = _by_column(products[8:], q_factors_0) + _by_column(products[24:], q_factors_1)
+            out = op.wgmma_add(out, residual_0 + residual_1, first.w_output, False)
+        op.wgmma_commit()
 
-@jit
-def consumer(
-    smem, full, empty, overflowed, state, new_state, output, output_stride, first, end, valid, store_state, scale,
-    SPLIT_K: gl.constexpr, POOLED: gl.constexpr,
-):  # fmt: skip
-    """Take the state through the sequence. In fp16, if an operand overflows, set `overflowed` and store no state."""
-    WARPS: gl.constexpr = gl.num_warps()
-    STAGES: gl.constexpr = full.shape[0]
-    SIZE: gl.constexpr = smem.k.shape[2]
-    TYPE: gl.constexpr = smem.k.dtype
-    ROWS: gl.constexpr = smem.v.shape[2] // (1 if SPLIT_K else WARPS)
-    COLUMNS: gl.constexpr = SIZE // (WARPS if SPLIT_K else 1)
-    acc = zero_acc(ROWS, COLUMNS)
-    MMA: gl.constexpr = acc.type.layout
-    warp, keep = arange_3d(WARPS, 0, MMA), valid if POOLED else True
-    offset = warp * (COLUMNS if SPLIT_K else ROWS * SIZE) + arange_3d(ROWS, 1, MMA) * SIZE + arange_3d(COLUMNS, 2, MMA)
-    if state is not None:
-        acc = gl.load(state + offset, valid & store_state, 0.0)
-    if SPLIT_K:
-        # A buffer for each chunk of a block, so that one barrier a chunk is enough.
-        sk_smem = (_new_sk(TYPE, ROWS), _new_sk(TYPE, ROWS), _new_sk(TYPE, ROWS), _new_sk(TYPE, ROWS))
-        SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(8, 64 // ROWS, ROWS // 8, [1, 0])
-        out_smem = gl.allocate_shared_memory(TYPE, [4 * BLOCK, ROWS], SWIZZLED)
-    tile = _output_tile(output, output_stride, ROWS, SPLIT_K)
-    canary = gl.zeros_like(tile.pointers, dtype=TYPE)
-
-    for block in range(gl.cdiv(end - first, BLOCK)):
-        start, stage = first + block * BLOCK, block % STAGES
-        mbarrier.wait(full.index(stage), block // STAGES % 2)
-        for i in gl.static_range(4):
-            if i == 0 or start + i * CHUNK < end:
-                if SPLIT_K:
-                    acc, out = _step_split_k(acc, _chunk_of(smem, stage, i), sk_smem[i], scale)
-                    store_tile(out_smem.slice(i * 4 * CHUNK, 4 * CHUNK), out.permute(0, 2, 1))
-                else:
-                    acc, out = _step_by_rows(acc, _chunk_of(smem, stage, i), scale)
-                    canary = _store_output(tile, out, start + i * CHUNK, end, keep, canary)
-        barrier()
-        mbarrier.arrive(empty.index(stage))
-        if SPLIT_K:
-            canary = _store_output(tile, _reduce_output(out_smem, tile), start, end, keep, canary)
-    if TYPE.is_fp16():  # whichever operand overflows, it reaches the output of its chunk
-        failed = (gl.sum(canary.reshape(canary.numel), 0) != 0) & valid
-        overflowed.store(gl.zeros([1], gl.int32, FLAG) + failed)
-        store_state &= ~failed
-    gl.store(new_state + offset, gl.where(keep, acc, 0.0), store_state)
+        empty, wraps = stages.empty_barrier(stage, S), stage == STAGES - 1
+        stage, parity = gl.where(wraps, 0, stage + 1), parity ^ wraps.to(gl.int32)
+        if step + 1 < end:
+            ptx.mbarrier_wait(stages.full_barrier(stage, S), parity)
+        acc = op.wgmma_wait(acc)
+        if S.output:
+            out = op.pack_all(op.pinned(out), kind(S))
+            ptx.stmatrix_x4_trans(first.v + own, out[:4])
+            ptx.stmatrix_x4_trans(second.v + own, out[4:])
+        op.mbarrier_arrive_as(empty, gl.where(rows == SIZE, 1, S.consumers // 4))  # also for a warpgroup with no rows
+    return acc

@@ -1,189 +1,125 @@
 # mypy: allow-untyped-defs
-"""The producer warps, which fill each pipeline stage with a block's tokens and the solves of its chunks.
+# mypy: disable-error-code="assignment,misc"
+"""The producer warps. They work in pairs, each pair on every fourth or sixth step, and each warp on one chunk of it.
 
-In the workspace, a block of one head has `w_high`, `w_low`, `w_output` and `decay`, one after the other.
+When the consumers have left a stage, a warp stores the output that lies there, loads its own chunk, and solves it.
 """
 
 from typing import Any, NamedTuple
 
-from floorline.kernels.gdn_prefill import plan
-from floorline.kernels.gdn_prefill.addressing import ZEROS, zero_unowned
-from floorline.kernels.gdn_prefill.hopper.solve import (
-    BLOCK,
-    CHUNK,
-    block_gates,
-    block_tokens,
-    mix_keys,
-    solve,
-    spread_gates,
-)
-from floorline.kernels.gdn_prefill.hopper.warp_mma import load_tile, store_tile, zero_acc
-from floorline.kernels.parts.layouts import arange_3d
-from floorline.kernels.runtime.gluon import (
-    async_commit,
-    async_load,
-    async_wait,
-    barrier,
-    gl,
-    griddep_wait,
-    jit,
-    mbarrier,
-)
+from floorline.kernels.gdn_prefill.addressing import gates
+from floorline.kernels.gdn_prefill.hopper import instructions as op
+from floorline.kernels.gdn_prefill.hopper import stages
+from floorline.kernels.gdn_prefill.hopper.solve import link, solve, spread_gates
+from floorline.kernels.gdn_prefill.hopper.stages import CHUNK, STAGES, TILE, chunk_tokens
+from floorline.kernels.parts import ptx
+from floorline.kernels.parts.addressing import prefetch_l2
+from floorline.kernels.runtime.gluon import gl, jit
 
-SIZE = gl.constexpr(plan.HOPPER_SIZE)
-SOLVED_BYTES = gl.constexpr(plan.SOLVED_BYTES)
-MATRIX = gl.constexpr(plan.BLOCK * plan.CHUNK)
+_FIRST_PAIR_BARRIER = gl.constexpr(8)  # `ptx.sync_cta` has number 7
 
 
-class Inputs(NamedTuple):
-    """A pointer to one head of each input, or each one's stride between tokens."""
+class Tokens(NamedTuple):
+    """A pointer to the CTA's part of token 0 in each tensor, or each one's stride between tokens."""
 
     q: Any
     k: Any
     v: Any
     a: Any
     b: Any
-
-
-class Buffers(NamedTuple):
-    """The pipeline's shared memory, each [stages, BLOCK, ...]. The compiler drops those that a plan does not use."""
-
-    q: Any
-    k: Any
-    v: Any
-    w_high: Any
-    w_low: Any
-    w_output: Any
-    mixed: Any  # w_state K
-    decay: Any  # exp(G)
+    output: Any
 
 
 @jit
-def new_stages(TYPE: gl.constexpr, STAGES: gl.constexpr, WIDTH: gl.constexpr):
-    LANES: gl.constexpr = min(8, WIDTH // 8)
-    SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(8, 8 // LANES, LANES, [1, 0])
-    return gl.allocate_shared_memory(TYPE, [STAGES, BLOCK, WIDTH], SWIZZLED)
+def _at(pointer, token, stride):
+    """Return the address of a token, in one instruction."""
+    return ptx.mad_wide(pointer.to(gl.int64), token, stride * (pointer.dtype.element_ty.primitive_bitwidth // 8))
 
 
 @jit
-def _load_rows(buffer, source, stride, count):
-    """Start copying a block's rows. Those from `count` on become zeros."""
-    LANES: gl.constexpr = min(8, buffer.shape[1] // 8)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0])
-    token = gl.arange(0, BLOCK, gl.SliceLayout(1, LAYOUT))[:, None]
-    offset = token.to(gl.int64) * stride + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    async_load(buffer, source + offset, token < count)
+def _piece(tiles, pointer, stride, start, lane, ROUND: gl.constexpr):
+    """Return the token in the chunk, the shared address and the global one of the lane's 16 bytes of four tokens."""
+    token = (lane >> 3) + 4 * ROUND
+    shared = tiles + ptx.swizzle_128b((lane >> 3) + ROUND % 2 * 4, lane) + ROUND // 2 * 1024
+    return token, shared, _at(pointer + (lane & 7) * 8, start + token, stride)
 
 
 @jit
-def _load_qkv(smem, inputs, strides, stage, start, end):
-    _load_rows(smem.q.index(stage), inputs.q + start.to(gl.int64) * strides.q, strides.q, end - start)
-    _load_rows(smem.k.index(stage), inputs.k + start.to(gl.int64) * strides.k, strides.k, end - start)
-    _load_rows(smem.v.index(stage), inputs.v + start.to(gl.int64) * strides.v, strides.v, end - start)
+def _load(tiles, pointer, stride, start, count, pred, lane, HALVES: gl.constexpr, PITCH: gl.constexpr):
+    """Start copying HALVES times 64 channels of a chunk. Tokens from `count` on become zeros."""
+    for i in gl.static_range(4):
+        token, shared, source = _piece(tiles, pointer, stride, start, lane, i)
+        for half in gl.static_range(HALVES):
+            op.cp_async_or_zeros(shared, half * PITCH, source, half * 128, token >= count, pred[half])
 
 
 @jit
-def _load_gates(inputs, strides, start, end):
-    token = start + block_tokens()
-    mask, token = token < end, token.to(gl.int64)
-    return gl.load(inputs.a + token * strides.a, mask, 0), gl.load(inputs.b + token * strides.b, mask, 0)
+def _store_output(tiles, pointer, stride, start, count, pred, lane, HALVES: gl.constexpr):
+    for half in gl.static_range(HALVES):
+        words = ()
+        for i in gl.static_range(4):
+            words += (ptx.ld_shared_v4(_piece(tiles, pointer, stride, start, lane, i)[1] + half * TILE),)
+        for i in gl.static_range(4):
+            token, _, target = _piece(tiles, pointer, stride, start, lane, i)
+            op.st_global(target + half * 128, words[i], pred[half] & (token < count))
 
 
 @jit
-def _solved_pointers(workspace, entry, TYPE: gl.constexpr):
-    """Return where a block's three matrices are in the workspace, and where its decays are."""
-    matrices = (workspace + entry * SOLVED_BYTES).to(gl.pointer_type(TYPE))
-    return matrices, (matrices + 3 * MATRIX).to(gl.pointer_type(gl.float32))
+def _load_gates(inputs, strides, start, count, lane):
+    token, mask = start + lane, lane < count
+    a, b = _at(inputs.a, token, strides.a).to(inputs.a.dtype), _at(inputs.b, token, strides.b).to(inputs.b.dtype)
+    return gl.load(a, mask, 0), gl.load(b, mask, 0)
 
 
 @jit
-def _load_solved(smem, stage, workspace, entry):
-    matrices, decays = _solved_pointers(workspace, entry, smem.k.dtype)
-    _load_rows(smem.w_high.index(stage), matrices, CHUNK, BLOCK)
-    _load_rows(smem.w_low.index(stage), matrices + MATRIX, CHUNK, BLOCK)
-    _load_rows(smem.w_output.index(stage), matrices + 2 * MATRIX, CHUNK, BLOCK)
-    async_load(smem.decay.index(stage), decays + gl.arange(0, BLOCK, gl.BlockedLayout([1], [32], [4], [0])))
+def prefetch(inputs, strides, start, count, rows, lane):
+    """Fetch a chunk into L2. No line is asked for twice, since requests for one line queue."""
+    token, half = start + (lane & 15), (lane >> 4) * 128
+    if (lane & 15) < count:
+        prefetch_l2(_at(inputs.k, token, strides.k) + half)
+        prefetch_l2(_at(inputs.q, token, strides.q) + half)
+        if half < 2 * rows:
+            prefetch_l2(_at(inputs.v, token, strides.v) + half)
+        prefetch_l2(gl.where(lane < 16, _at(inputs.a, token, strides.a), _at(inputs.b, token, strides.b)))
 
 
 @jit
-def solve_ahead(workspace, entry, inputs, strides, A_log, dt_bias, start, end, scale):
-    """Solve the block from `start` into the workspace."""
-    TYPE: gl.constexpr = inputs.q.dtype.element_ty
-    q_smem, k_smem = new_stages(TYPE, 1, SIZE), new_stages(TYPE, 1, SIZE)
-    a, b = _load_gates(inputs, strides, start, end)
-    _load_rows(q_smem.index(0), inputs.q + start.to(gl.int64) * strides.q, strides.q, end - start)
-    _load_rows(k_smem.index(0), inputs.k + start.to(gl.int64) * strides.k, strides.k, end - start)
-    async_commit()
-    gate = spread_gates(*block_gates(a, b, A_log, dt_bias, end - start))
-    async_wait(0)
-    barrier()
-    solved = solve(q_smem.index(0), k_smem.index(0), gate, scale)
-    matrices, decays = _solved_pointers(workspace, entry, TYPE)
-    MMA: gl.constexpr = solved[0].type.layout
-    offset = (arange_3d(4, 0, MMA) * CHUNK + arange_3d(CHUNK, 1, MMA)) * CHUNK + arange_3d(CHUNK, 2, MMA)
-    for i in gl.static_range(len(solved)):
-        gl.store(matrices + i * MATRIX + offset, solved[i])
-    gl.store(decays + block_tokens(), gl.exp2(gate.g))
+def producer(warp, run, inputs, strides, parameters, scale, rows, has_tokens, has_values, S: gl.constexpr):
+    """Take this warp's chunks through the stages. Without `has_tokens` they are zeros, and without `has_values` V.
 
-
-@jit
-def producer(
-    smem, full, empty, inputs, strides, A_log, dt_bias, workspace, entry, first, end, scale, unowned,
-    HEADS: gl.constexpr, SPLIT_K: gl.constexpr,
-):  # fmt: skip
-    """Load and solve each block, or with a workspace load its solves. The copies run two blocks ahead.
-
-    Then, while the consumers finish, zero some of the tokens that no sequence owns.
+    `parameters` are the head's A_log and dt_bias.
     """
-    MMA: gl.constexpr = zero_acc(CHUNK, CHUNK).type.layout
-    STAGES: gl.constexpr = full.shape[0]
-    blocks = gl.cdiv(end - first, BLOCK)
-    if workspace is None:
-        a, b = _load_gates(inputs, strides, first, end)
-        next_a, next_b = _load_gates(inputs, strides, first + BLOCK, end)
-        A_log, dt_bias = gl.load(A_log), gl.load(dt_bias)
-    for i in gl.static_range(2):
-        if i < blocks:
-            _load_qkv(smem, inputs, strides, i, first + i * BLOCK, end)
-        if workspace is None:
-            async_commit()
-    if workspace is None:
-        g, beta = block_gates(a, b, A_log, dt_bias, end - first)
-    else:
-        griddep_wait()
-        for i in gl.static_range(2):
-            if i < blocks:
-                _load_solved(smem, i, workspace, entry + i * HEADS)
-            async_commit()
-
-    for block in range(blocks):
-        start, stage, ahead = first + block * BLOCK, block % STAGES, block + 2
-        if workspace is None:
-            gate = spread_gates(g, beta)
-        async_wait(1)
-        barrier()
-        if workspace is None:
-            # The next block's gates fill the gaps between this one's dependent MMAs.
-            g, beta = block_gates(next_a, next_b, A_log, dt_bias, end - start - BLOCK)
-            next_a, next_b = _load_gates(inputs, strides, start + 2 * BLOCK, end)
-            w_high, w_low, w_output = solve(smem.q.index(stage), smem.k.index(stage), gate, scale)
-            if SPLIT_K:
-                store_tile(smem.w_high.index(stage), w_high)
-                store_tile(smem.w_low.index(stage), w_low)
-            else:
-                store_tile(smem.mixed.index(stage), mix_keys(w_high, w_low, smem.k.index(stage)))
-            store_tile(smem.w_output.index(stage), w_output)
-            smem.decay.index(stage).store(gl.exp2(gate.g).reshape(BLOCK))
-            barrier()
-        elif not SPLIT_K:
-            w_high, w_low = load_tile(smem.w_high.index(stage), MMA, 0), load_tile(smem.w_low.index(stage), MMA, 0)
-            store_tile(smem.mixed.index(stage), mix_keys(w_high, w_low, smem.k.index(stage)))
-            barrier()
-        mbarrier.arrive(full.index(stage))
-        if ahead < blocks:
-            mbarrier.wait(empty.index(ahead % STAGES), (ahead // STAGES + 1) % 2)  # passes at once the first time
-            _load_qkv(smem, inputs, strides, ahead % STAGES, start + 2 * BLOCK, end)
-            if workspace is not None:
-                _load_solved(smem, ahead % STAGES, workspace, entry + ahead * HEADS)
-        async_commit()
-    zero_unowned(*unowned, gl.arange(0, ZEROS, gl.BlockedLayout([8], [32], [4], [0])), HEADS * SIZE)
+    HALVES: gl.constexpr = S.consumers // 4
+    steps, kept_lane = stages.step_count(run), ptx.thread_index() & 31
+    for turn in range(warp >> 1, steps + (STAGES if S.output else 0), S.producers // 2):
+        step, chunk = op.hidden(turn), op.hidden(warp & 1)
+        # With 96 registers, what is derived from the lane would spill if it were kept from turn to turn.
+        lane = ptx.thread_index() & 31 if S.consumers == 8 else kept_lane
+        held = ((lane & 7) * 8 < rows, rows > 64)  # whether the CTA has the lane's channels of each 64 of V
+        stage, before = stages.stage_of(step), step - STAGES
+        smem = stages.Buffers(*[op.hidden(x) for x in stages.buffers(stage, chunk, S)])
+        start, in_step = chunk_tokens(run, step, 0)
+        in_step = gl.where(has_tokens, in_step, 0)
+        a, b = _load_gates(inputs, strides, start, in_step, lane)
+        start, count = start + chunk * CHUNK, in_step - chunk * CHUNK
+        if before >= 0:
+            ptx.mbarrier_wait(stages.empty_barrier(stage, S), stages.parity(before))
+        if step < steps:
+            _load(smem.keys, inputs.k, strides.k, start, count, (True, True), lane, 2, S.key_pitch)
+            if S.output:
+                _load(smem.keys + TILE, inputs.q, strides.q, start, count, (True, True), lane, 2, S.key_pitch)
+        if S.output and before >= 0:  # A lane reads the very bytes that it then loads over.
+            _store_output(smem.v, inputs.output, strides.output, *chunk_tokens(run, before, chunk), held, lane, HALVES)
+        if step < steps:
+            _load(smem.v, inputs.v, strides.v, start, gl.where(has_values, count, 0), held, lane, HALVES, TILE)
+            ptx.cp_async_commit()
+            g, beta = gates(a, b, *parameters, lane < in_step)
+            gate = spread_gates(g, beta, chunk, lane)
+            ptx.cp_async_wait()
+            ptx.sync_warp()
+            solve(smem, chunk, gate, scale, kept_lane, S)
+            ptx.named_barrier_sync(_FIRST_PAIR_BARRIER + (warp >> 1), 64)
+            if S.output or chunk == 0:
+                link(stages.buffers(stage, 0, S), stages.buffers(stage, 1, S), chunk, in_step > CHUNK, lane, S)
+            ptx.fence_proxy_async()
+            ptx.mbarrier_arrive(stages.full_barrier(stage, S))
