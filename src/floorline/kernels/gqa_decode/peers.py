@@ -135,7 +135,7 @@ def _as_pages(prepare: Prepare, inputs: Inputs) -> Prepared:
     """Prepare a peer that reads only pages, on a view of a contiguous cache as such if it is one."""
     if "kv_indptr" in inputs:
         return prepare(inputs)
-    batch, keys, device = *inputs["k_cache"].shape[:2], inputs["q"].device
+    (batch, keys, *_), device = inputs["k_cache"].shape, inputs["q"].device
     page_size = math.gcd(keys, VIEW_PAGE)
     views = {name: inputs[name].view(-1, page_size, *inputs[name].shape[2:]) for name in ("k_cache", "v_cache")}
     numbers = torch.arange(batch * keys // page_size + 1, dtype=torch.int32, device=device)

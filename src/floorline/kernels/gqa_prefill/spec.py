@@ -8,7 +8,7 @@ from floorline.kernels.gqa_decode.spec import PAGED, page_axes
 from floorline.kernels.gqa_prefill.plan import Problem
 from floorline.kernels.lengths import LENGTH_AXES, split
 from floorline.kernels.planning import ceil_div, next_power_of_2
-from floorline.kernels.spec_types import INDEX_DTYPES, Argument, Axes, Builtin, Signature, Tolerance
+from floorline.kernels.spec_types import INDEX_DTYPES, Argument, Axes, Builtin, Signature, Tolerance, countable
 
 
 def _sequences(n: Axes) -> int:
@@ -17,7 +17,8 @@ def _sequences(n: Axes) -> int:
 
 def drawn_lengths(n: Axes) -> tuple[list[int], list[int]]:
     """Return each sequence's new tokens, and its pages."""
-    return split(n["total_q"], _sequences(n), n), split(n["num_kv_indices"], _sequences(n), n)
+    sequences = max(countable("len_indptr", n["len_indptr"], 2**20) - 1, 0)
+    return split(n["total_q"], sequences, n), split(n["num_kv_indices"], sequences, n)
 
 
 def _flops(n: Axes, unfilled: int) -> int:
