@@ -117,7 +117,7 @@ def sharing(problem: Problem, plan: Plan) -> Sharing:
         if 2 * programs <= plan.programs:  # even lengths may be cut too, and must not spill into a second wave
             cuts = min(plan.programs // programs, MAX_SPLITS // cohort) * cohort
         else:
-            means = max(means, 1.25)
+            cuts, means = cuts // ceil_div(programs, tiles * cohort), max(means, 1.25)
     return Sharing(cohort, max(1, min(cuts, MAX_SPLITS)), means / cohort, LEAST_PIECE_BYTES / _key_bytes(problem))
 
 
@@ -165,7 +165,7 @@ def _split_programs(problem: Problem, device: Device) -> int:
     sms = device.multiprocessors
     if problem.lengths == "full" or problem.length > MAX_SPLIT_BATCH:
         return sms
-    each = sms if problem.context * _key_bytes(problem) >= 2**21 else sms // 2
+    each = sms if problem.context * _key_bytes(problem) >= 2**21 else sms // 4
     return min(max(problem.length * each, sms), 6 * sms)
 
 

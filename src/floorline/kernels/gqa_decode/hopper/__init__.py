@@ -14,8 +14,8 @@ from floorline.kernels.runtime.launch import Launch
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     common, num_splits = arguments(problem, plan, args), split_count(problem, plan)
     # Left to itself, ptxas delays loads to save registers. Given all 255, it spills in the INT8 kernel, and under
-    # Triton 3.9 also at 248.
-    registers = 240 if problem.int8 and TorchVersion(triton_version()) >= "3.9" else 248
+    # Triton 3.9 also at 248, unless it balances the batch.
+    registers = 240 if problem.int8 and not plan.longest_first and TorchVersion(triton_version()) >= "3.9" else 248
     options = {"num_warps": plan.warps, "maxnreg": registers, "launch_pdl": True}
     if plan.stages == 1 and suits_direct(problem):
         channels = min(plan.channels, problem.head_size)
