@@ -71,9 +71,9 @@ def test_a_model_is_as_close_to_fp32_as_stock_and_disable_restores_every_bit(nam
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", ["wan", "ltx2", "qwen_image21", "decoder"])
 def test_compiled_code_gives_the_same_results_and_follows_enable_and_disable(name):
-    """Qwen-Image 2.1's own `forward` has graph breaks, and the decoder has many blocks."""
+    """One model for each route. Qwen-Image 2.1's own `forward` has graph breaks, and the decoder has many blocks."""
     torch.compiler.reset()
     model, graphs = tiny(name), []
 

@@ -118,6 +118,16 @@ def test_fp16_and_heads_of_128_at_any_size_of_score(window, size, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("offset", [-16, -12, -8, -4, 4, 8, 12, 16, 20])
+def test_fp16_scores_either_side_of_what_needs_no_maximum(offset):
+    """The offset is in every third frame's queries alone, so that most samples of scores miss it."""
+    q, k, v = qkv((7, 9, 9), dtype=torch.float16)
+    q[..., 0], k[..., 0] = 0, 8
+    q[:, 3::3, ..., 0] = offset
+    check(q, k, v, (3, 7, 7), plans=plans_for(q, (3, 7, 7))[:1])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("window", WINDOWS, ids=label)
 def test_a_nan_in_a_key_reaches_only_the_queries_that_see_it(window):
     q, k, v = qkv([side + 14 for side in window])

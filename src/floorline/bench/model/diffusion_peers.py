@@ -71,7 +71,8 @@ def neighborhoods(device: torch.device) -> tuple[dict[str, Attend], list[str]]:
 
 
 def _process(attend: Attend, attn: Any, hidden_states: Tensor, block_mask: None = None) -> Tensor:
-    return attn.to_out[0](attend(*attn.project_qkv(hidden_states), attn.kernel_size, 1.0).flatten(4))
+    q, k, v = attn.project_qkv(hidden_states)
+    return attn.to_out[0](attend(q, k, v, attn.kernel_size, 1.0).flatten(4))
 
 
 def with_neighborhood(decoder: Any, attend: Attend) -> Any:

@@ -1,4 +1,4 @@
-"""Neighbourhood attention in the model set: a stage of LTX-2.5's decoder, in the forms that need a running maximum."""
+"""Neighbourhood attention in the model set: a stage of LTX-2.5's decoder, in three other forms."""
 
 from dataclasses import replace
 

@@ -73,6 +73,7 @@ class Sizes(NamedTuple):
     dtype: str  # as PTX spells it
     planes: int  # of 64 channels in a head
     optimistic: bool  # first tries the softmax without a maximum
+    shift: float  # that it then subtracts from every score, in base 2
     warps: int  # consumers
     frames: int  # of queries in a tile
     rows: int
@@ -134,8 +135,10 @@ def sizes(problem: Problem, plan: Plan, dtype: str = "bf16") -> Sizes:
     group_rows = max(1, math.isqrt(plan.programs * plan.columns // plan.rows) // (2 if plan.kernel == "mma" else 1))
     flags_offset = stages * stage_bytes + scratch_bytes
     smem_bytes = ceil_div(flags_offset + 4 * RERUN_FLAGS + 16 * stages, VECTOR_BYTES) * VECTOR_BYTES
+    optimistic = planes == 1 and (dtype == "bf16" or plan.kernel == "mma")
+    shift = 0.0 if dtype == "bf16" else math.log2(math.prod(problem.window) / 2)  # so that scores of 0 sum to 2
     return Sizes(
-        *problem.window, dtype, planes, dtype == "bf16" and planes == 1, plan.warps, plan.frames, plan.rows,
+        *problem.window, dtype, planes, optimistic, shift, plan.warps, plan.frames, plan.rows,
         plan.columns, PATCH // planes, group_rows, halo_rows, halo_columns, stages, frame_bytes, stage_bytes,
         stages * stage_bytes, flags_offset, smem_bytes,
     )  # fmt: skip

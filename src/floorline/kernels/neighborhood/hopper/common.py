@@ -8,12 +8,12 @@ shared memory once, with `cp.async`, and runs ahead into the next work tile. Bot
     full[s]    the producer arrives when its copies have landed; the consumers wait
     empty[s]   each consumer warp arrives when it has done with the stage; the producer waits
 
-Softmax is the same whatever is subtracted from a row, and bf16 has the range of fp32. So at head size 64 a bf16 kernel
-is optimistic: unless a sample of scores looks large, it subtracts nothing, and needs no maximum and no rescaling. If
-some row's probs then overflow or all but vanish, which takes a largest score outside about -55 to 80, a second pass
-reruns that work tile with the online softmax. The other kernels have only that one.
+Softmax is the same whatever is subtracted from a row. So an optimistic kernel, unless a sample of scores looks large,
+subtracts a constant, and needs no maximum and no rescaling. If some row's probs then overflow or all but vanish, a
+second pass reruns that work tile with the online softmax. The other kernels have only that one.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from floorline.kernels.neighborhood import plan
@@ -21,14 +21,26 @@ from floorline.kernels.neighborhood.arguments import STRIDES
 from floorline.kernels.parts import ptx
 from floorline.kernels.parts.addressing import grouped_tile
 from floorline.kernels.parts.ptx import VECTOR, mad_wide, opaque
-from floorline.kernels.runtime.gluon import gl, jit
+from floorline.kernels.runtime.gluon import constexpr_function, gl, jit
 
 VARYING = (*STRIDES, "T", "Y", "X", "H", *plan.Schedule._fields)
 RERUN_FLAGS = gl.constexpr(plan.RERUN_FLAGS)
-LARGE_SCORE = gl.constexpr(48.0)  # in base 2; a sampled score this large makes it likely that some row is out of range
-# In a float's bits. Probs under 2^-126 become zeros, and are then under 2^-46 of a sum of 2^-80.
-LEAST_SUM = gl.constexpr(127 - 80 << 23)
-SUM_RANGE = gl.constexpr(125 + 80 << 23)  # up to 2^125, whose reciprocal is still a normal number
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Where a softmax with no maximum is accurate."""
+
+    least_sum: int  # of a row, as the bits of an fp32
+    most_sum: int
+    large_score: float  # in base 2. One this large in a sample makes it likely that some row is out of range
+
+
+@constexpr_function
+def limits(dtype: str) -> Limits:
+    if dtype == "bf16":  # probs under 2^-126 become zeros, and the reciprocal of 2^125 is still a normal number
+        return Limits(127 - 80 << 23, 127 + 125 << 23, 48.0)
+    return Limits(127 - 6 << 23, 127 + 15 << 23, 9.0)  # a subnormal prob is off by 2^-25, and 2^16 is infinite
 
 
 class Strided(NamedTuple):
@@ -222,16 +234,27 @@ def needs_rerun(number, S: gl.constexpr):
 
 
 @jit
-def distance_in_range(row_sum):
-    """Return a number that is under SUM_RANGE only if a softmax with no maximum was accurate for this row."""
-    return row_sum.to(gl.uint32, bitcast=True) - LEAST_SUM
+def distance_in_range(row_sum, S: gl.constexpr):
+    """Return how far a row's sum is above the least. One below it wraps round, so only the largest need be tested."""
+    return row_sum.to(gl.uint32, bitcast=True) - limits(S.dtype).least_sum
+
+
+@jit
+def is_out_of_range(distance, S: gl.constexpr):
+    return distance >= limits(S.dtype).most_sum - limits(S.dtype).least_sum
+
+
+@jit
+def all_small(score, S: gl.constexpr):
+    """Return whether every lane's scaled score is."""
+    return ptx.vote_all(score.abs() < limits(S.dtype).large_score)
 
 
 @jit
 def zeros(COUNT: gl.constexpr, DTYPE: gl.constexpr):
     registers = ()
     for _ in gl.static_range(COUNT):
-        registers += (gl.to_tensor(0).to(DTYPE),)
+        registers += (gl.to_tensor(0).to(DTYPE),)  # type: ignore[assignment]
     return registers
 
 

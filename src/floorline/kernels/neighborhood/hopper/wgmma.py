@@ -21,7 +21,7 @@ Producer and consumers part at a plain branch: `warp_specialize` would compile t
 """
 
 # Gluon's tuples change length, and cannot be annotated.
-# mypy: disable-error-code="assignment,misc"
+# mypy: disable-error-code="assignment,misc,var-annotated"
 
 import math
 from typing import Any, NamedTuple
@@ -173,7 +173,7 @@ def _store(acc, ending, own, work, params, ONLINE: gl.constexpr, S: gl.constexpr
         ptx.st_global_cs_v4(target, words, ending.t + i < own.frames)
         probe = common.spread_non_finite(words, probe)
     if not ONLINE:
-        out_of_range = common.distance_in_range(ending.row_sum) >= common.SUM_RANGE
+        out_of_range = common.is_out_of_range(common.distance_in_range(ending.row_sum, S), S)
         common.flag_out_of_range(work, out_of_range | common.is_non_finite(probe), S)
     return _interleave(upper, lower, 2)
 
@@ -354,9 +354,9 @@ def _consume(work, kv_count, params, ONLINE: gl.constexpr, S: gl.constexpr):
 
 
 @jit
-def _scores_are_small(params):
+def _scores_are_small(params, S: gl.constexpr):
     """Guess from 32 scores whether the softmax can do without a maximum. Every warp of a CTA takes the same ones."""
-    lane, scores = ptx.thread_index() & 31, 0
+    lane, scores = ptx.thread_index() & 31, gl.to_tensor(0)
     sample = WorkTile(0, lane % params.H, 0, 0, gl.program_id(0) % params.Y, lane % params.X, 0)
     q = common.frame_address(params.q, sample, 0) + sample.y * params.q.stride_y + sample.x * params.q.stride_x
     k = common.frame_address(params.k, sample, 1) + sample.y * params.k.stride_y + sample.x * params.k.stride_x
@@ -364,7 +364,7 @@ def _scores_are_small(params):
         words = (q + i).to(gl.pointer_type(gl.int32)), (k + i).to(gl.pointer_type(gl.int32))
         scores = ptx.fma_bf16x2(gl.load(words[0]), gl.load(words[1]), scores)
     score = (scores << 16).to(gl.float32, bitcast=True) + (scores >> 16 << 16).to(gl.float32, bitcast=True)
-    return ptx.vote_all((score * params.scale).abs() < common.LARGE_SCORE)
+    return common.all_small(score * params.scale, S)
 
 
 @jit
@@ -373,7 +373,7 @@ def _consumer(params, S: gl.constexpr):
     if ptx.vote_all(ptx.warp_index() >= 8):  # the first warpgroup has the first turn
         ptx.named_barrier_arrive(1, 256)
     if S.optimistic:
-        first = gl.where(_scores_are_small(params), common.work_count(params), 0)
+        first = gl.where(_scores_are_small(params, S), common.work_count(params), 0)
         for number in range(first):
             kv_count = _consume(common.work_at(number, params, S), kv_count, params, False, S)
     for rerun in range(1 + S.optimistic):

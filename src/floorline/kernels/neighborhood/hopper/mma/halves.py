@@ -169,7 +169,7 @@ def store_half(half, buffer, S: gl.constexpr):
         for j in gl.static_range(2 * i, 2 * i + 2):
             words += (ptx.cvt_x2(out[j][0], out[j][1], S.dtype), ptx.cvt_x2(out[j][2], out[j][3], S.dtype))
         ptx.stmatrix_x4_trans(common.matrix_address(buffer + i // 2 * 8 * VECTOR, lane, i % 2), words)
-    return max(common.distance_in_range(even), common.distance_in_range(odd))
+    return max(common.distance_in_range(even, S), common.distance_in_range(odd, S))
 
 
 @jit
@@ -185,7 +185,7 @@ def store_patch(buffer, t, work, params, OPTIMISTIC: gl.constexpr, S: gl.constex
         address = mad_wide(target, y, out.stride_y.to(gl.int32)) + row // S.patch_rows * VECTOR
         ptx.st_global_cs_v4(address, words, (y < params.Y) & (x < params.X) & (OPTIMISTIC or t >= work.t_start))
         probe = common.spread_non_finite(words, probe)
-    if OPTIMISTIC:
+    if OPTIMISTIC and S.dtype == "bf16":  # sums of fp16 products cannot overflow
         common.flag_out_of_range(work, common.is_non_finite(probe), S)
     ptx.sync_warp()
 

@@ -51,7 +51,7 @@ def _softmax_pv(half, scores, mask, v, scale, S: gl.constexpr):
     """Return the half after 16 more keys, with no maximum."""
     masked = ()
     for i in gl.static_range(4):
-        masked += (gl.fma(scores[i], scale, gl.where(mask[i], 0.0, -math.inf)),)
+        masked += (gl.fma(scores[i], scale, gl.where(mask[i], 0.0 - S.shift, -math.inf)),)
     probs, row_sum = halves.exp_and_sum(masked, half.row_sum, S)
     return Half(half.q, halves.pv(probs, v, half.acc, S), row_sum, half.row_max)
 
@@ -108,7 +108,7 @@ def advance(queue, kv_count, t, warp, lane, work, params, PUSH: gl.constexpr, PO
             halves.store_half(Half(*queue[0]), buffer, S),
             halves.store_half(Half(*queue[1]), buffer + 8 * VECTOR, S),
         )
-        common.flag_out_of_range(work, max(upper, lower) >= common.SUM_RANGE, S)
+        common.flag_out_of_range(work, common.is_out_of_range(max(upper, lower), S), S)
         halves.store_patch(buffer, t, work, params, True, S)
         queue = queue[2:]
     common.consumer_release(kv_count, S)
@@ -125,4 +125,4 @@ def scores_are_small(kv_count, scale, S: gl.constexpr):
         halves.load_half(halves.q_buffer(stage, ptx.warp_index(), S), lane, S).q, k, common.zeros(4, gl.float32), S
     )
     largest = gl.maximum(gl.maximum(scores[0].abs(), scores[1].abs()), gl.maximum(scores[2].abs(), scores[3].abs()))
-    return ptx.vote_all((largest * scale).abs() < common.LARGE_SCORE)
+    return common.all_small(largest * scale, S)
