@@ -44,10 +44,10 @@ def check_exactly(chosen, m, n, k, dtype=torch.bfloat16, addends=False):
     assert intact()
 
 
-def cluster(rows, columns, swapped=False, splits=1, pair=1):
+def cluster(rows, columns, swapped=False, splits=1):
     """A plan with few programs, so that each takes several tiles and a last wave is cut."""
     chosen = plan.plan_of(Tile("cluster", rows, columns, swapped, splits), H100)
-    return dataclasses.replace(chosen, programs=10, pair=pair)
+    return dataclasses.replace(chosen, programs=10)
 
 
 def tile_id(tile):
@@ -71,22 +71,21 @@ def test_pointer_tiles_on_sizes_that_they_do_not_divide(tile, splits):
 @pytest.mark.gpu
 @needs_hopper
 @pytest.mark.parametrize(
-    ("rows", "pair", "dtype", "addends"),
+    ("rows", "dtype", "addends"),
     [
-        (128, 1, torch.bfloat16, False),
-        (64, 1, torch.float16, True),
-        (128, 2, torch.bfloat16, False),
-        (256, 1, torch.bfloat16, False),
-        (256, 1, torch.float16, True),
+        (128, torch.bfloat16, False),
+        (64, torch.float16, True),
+        (256, torch.bfloat16, False),
+        (256, torch.float16, True),
     ],
     ids=str,
 )
-def test_the_cluster_kernel_at_every_width(rows, pair, dtype, addends):
-    pick = random.Random(rows + pair).choice
+def test_the_cluster_kernel_at_every_width(rows, dtype, addends):
+    pick = random.Random(rows + addends).choice
     for columns in range(8, tiling.MAX_COLUMNS[rows] + 1, 8):
         for swapped in (False, True):
             sizes = pick([1, 65, 129, 700, 4200]), pick([8, 72, 840]), pick([8, 77, 328, 712])
-            check_exactly(cluster(rows, columns, swapped, pair=pair), *sizes, dtype, addends)
+            check_exactly(cluster(rows, columns, swapped), *sizes, dtype, addends)
 
 
 @pytest.mark.gpu
@@ -126,10 +125,9 @@ def test_overlapping_kernels_see_what_the_one_before_wrote(m, constant):
 
 
 @triton.jit
-def _list_work(out, s, PAIR: tl.constexpr):
-    index, rank = tl.arange(0, 1024) // PAIR, tl.arange(0, 1024) % PAIR
+def _list_work(out, s):
     s = Schedule(*[tl.load(s + i) for i in range(len(Schedule._fields))])
-    for i, values in enumerate(work_at(index, rank, s, PAIR)):
+    for i, values in enumerate(work_at(tl.arange(0, 1024), s)):
         tl.store(out + 1024 * i + tl.arange(0, 1024), values)
 
 
@@ -138,12 +136,12 @@ def _list_work(out, s, PAIR: tl.constexpr):
 def test_the_cluster_kernel_s_tiles_cover_each_output_once(seed):
     rng = random.Random(seed)
     rows, swapped = rng.choice([128, 256]), rng.random() < 0.5
-    chosen = cluster(rows, rng.randrange(64, tiling.MAX_COLUMNS[rows] + 1, 8), swapped, pair=rng.choice([1, 2]))
+    chosen = cluster(rows, rng.randrange(64, tiling.MAX_COLUMNS[rows] + 1, 8), swapped)
     s = schedule(plan.Problem(rng.randint(1, 7000), 8 * rng.randint(1, 100), 64, True), chosen)
     work, covered = torch.empty(4, 1024, dtype=torch.int32), torch.zeros(s.rows, s.columns, dtype=torch.int8)
     with interpreter.mended():
-        _list_work[(1,)](work, torch.tensor(s, dtype=torch.int32), chosen.pair)
-    for row, first_new_row, column, width in work.T[: s.count * chosen.pair].tolist():
+        _list_work[(1,)](work, torch.tensor(s, dtype=torch.int32))
+    for row, first_new_row, column, width in work.T[: s.count].tolist():
         assert 0 <= row <= first_new_row and width % 8 == 0 and width <= chosen.columns
         covered[first_new_row : row + rows, column : column + width] += 1
     assert (covered == 1).all()

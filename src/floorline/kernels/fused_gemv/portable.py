@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """A one-token and a tensor-core kernel, each for both ops: `g` is None without RMSNorm, and `up` without SwiGLU.
 
 An SM's share of the bandwidth is 7 weights a cycle, so one token needs no tensor cores, and each program can afford to

@@ -1,26 +1,31 @@
 """How long a tiling of a product takes, near enough to rank them.
 
-Waves of tiles take a step along K in the time of their wgmmas or of their loads, and the whole call in the time of its
-steps, of DRAM or of L2. Limits that lie close together add up in part. The constants are a least-squares fit to about
-1,400 cold calls on an H100, of 150 shapes; at those the tiling with the least estimate is 1% slower than the best.
+A step along K takes the time of its wgmmas, of its loads, or of a trip to memory shared among the stages. The whole
+call takes the time of its steps, of DRAM or of L2. Limits that lie close together add up in part. The constants are a
+least-squares fit to cold calls of about 200 shapes on an H100, where the tiling with the least estimate was on average
+0.6% slower than the best of those timed.
 """
 
 from typing import NamedTuple
 
-from floorline.kernels.gemm.tiling import DEPTH, last_wave
+from floorline.kernels.gemm.tiling import DEPTH, last_wave, stage_count
 
-START_US = {"cluster": 2.88, "tma": 2.68, "pointers": 2.68}  # to launch, fill a pipeline and store a tile
-MMA_NS = 0.02  # in a step, for each element of the accumulator, when all SMs work
-POWER_EXPONENT = 0.18  # idle SMs leave their share of the power limit to the others
-LOAD_NS = {"cluster": 0.70, "tma": 0.735, "pointers": 0.735}  # in a step, for each row of either operand
-MISSING_ROW_COST = 0.6  # extra, for a row outside the tensor
-UNPAIRED_COST = 0.085  # extra, where neighbouring programs do not always load the same weights
-SMALL_BOX_NS = 7.2
-LEAST_STEP_NS = 84.0  # the producers' instructions
-TWO_DOTS_COST = 0.094  # extra, for a TMA tile whose tokens are no power of two
-NEXT_TILE_US = 0.45  # for a tile of 128 rows
-SPLIT_US, SPLIT_ELEMENT_US = 0.44, 1.3e-4
-DRAM_BYTES_PER_US, L2_BYTES_PER_US = 3.13e6, 20e6
+MMA_NS = 0.0193  # in a step, for each element of the accumulator
+MISSING_ROW_COST = 0.023  # in rows, times the square of those that lie outside the tensor
+NEXT_TILE_US = 0.51  # for a tile of 128 rows
+DRAM_BYTES_PER_US = 3.11e6
+L2_BYTES_PER_US = 24e6  # as the SMs see it, whose neighbours share loads
+
+# The Triton kernels
+TRITON_START_US, TRITON_ROW_NS = 2.45, 0.84  # to launch, fill the stages and store a tile; to load a row of a step
+TWO_DOTS_COST = 1.14  # of a tile whose tokens are no power of two
+
+# The cluster kernel
+START_US, ROW_NS = 3.17, 0.49
+SMALL_BOX_NS, LEAST_STEP_NS = 17.0, 90.0  # the producers' instructions
+TRIP_NS = 905.0
+SPLIT_ELEMENT_US = 1.7e-4
+SPLIT_L2_BYTES_PER_US = 9.5e6  # neighbours are at different places along K
 
 
 class Tile(NamedTuple):
@@ -31,29 +36,36 @@ class Tile(NamedTuple):
     splits: int = 1
 
 
+def _together(a: float, b: float, c: float = 0.0) -> float:
+    return (a**4 + b**4 + c**4) ** 0.25
+
+
 def estimate_us(m: int, n: int, k: int, tile: Tile, sms: int) -> float:
     kernel, rows, columns, swapped, splits = tile
     all_rows, all_columns = (n, m) if swapped else (m, n)
     row_tiles, column_tiles = -(-all_rows // rows), -(-all_columns // columns)
-    token_tiles, feature_tiles = (column_tiles, row_tiles) if swapped else (row_tiles, column_tiles)
-    tiles, is_cluster = row_tiles * column_tiles * splits, kernel == "cluster"
+    tiles = row_tiles * column_tiles * splits
+    loaded_rows = rows + MISSING_ROW_COST * (rows - all_rows) ** 2 if rows > all_rows else rows
+    l2_bytes = 2 * (all_rows * column_tiles + all_columns * row_tiles) * k
+    l2_us = l2_bytes / (SPLIT_L2_BYTES_PER_US if splits > 1 else L2_BYTES_PER_US)
+    memory_us, steps = _together(2 * (m + n) * k / DRAM_BYTES_PER_US, l2_us), -(-k // (DEPTH * splits))
+
+    if kernel != "cluster":
+        step_ns = _together(MMA_NS * rows * columns, TRITON_ROW_NS * (loaded_rows + columns))
+        step_ns *= TWO_DOTS_COST if columns & (columns - 1) else 1
+        return TRITON_START_US + _together(-(-tiles // sms) * steps * step_ns / 1000, memory_us)
+
     late, part = last_wave(tiles, sms, columns)
-    waves, part = tiles // sms or 1, (part if is_cluster else columns) if late else 0
+    trip_ns, next_tile_us = TRIP_NS / (stage_count(rows, columns, splits) - 1), NEXT_TILE_US * (rows / 128) ** 2
+    total = START_US - next_tile_us + (SPLIT_ELEMENT_US * rows * columns if splits > 1 else 0)
+    for waves, width, count in ((tiles // sms or 1, columns, tiles - late), (1, part, late)):
+        if count:
+            loads_ns = max(ROW_NS * (loaded_rows + width) + SMALL_BOX_NS * (width % 32 // 8), LEAST_STEP_NS)
+            step_ns = _together(MMA_NS * rows * width, loads_ns, trip_ns)
+            total += _together(waves * steps * step_ns / 1000, memory_us * count / tiles) + waves * next_tile_us
+    return total
 
-    busy = all_rows * all_columns * splits / (sms * rows * (waves * columns + part))
-    mma_ns = MMA_NS * rows * busy**POWER_EXPONENT
-    load_ns = LOAD_NS[kernel] * (1 + UNPAIRED_COST * (token_tiles % 2) / (token_tiles or 1) ** 0.5)
-    loaded_rows, step_ns = rows + MISSING_ROW_COST * max(0, rows - all_rows), 0.0
-    for count, width in ((waves, columns), (1, part))[: 2 if part else 1]:
-        loads = load_ns * (loaded_rows + width)
-        if is_cluster:
-            loads = max(loads + SMALL_BOX_NS * (width % 32 // 8), LEAST_STEP_NS)
-        step_ns += count * ((mma_ns * width) ** 4 + loads**4) ** 0.25
-    sm_us = step_ns * -(-k // (DEPTH * splits)) / 1000 + NEXT_TILE_US * (waves - (not part)) * (rows / 128) ** 2
-    if not is_cluster and columns & (columns - 1):
-        sm_us *= 1 + TWO_DOTS_COST
 
-    dram_us = 2 * (m + n) * k / DRAM_BYTES_PER_US
-    l2_us = 2 * (m * feature_tiles + n * ((token_tiles + 1) // 2)) * k / L2_BYTES_PER_US
-    merge_us = SPLIT_US + SPLIT_ELEMENT_US * rows * columns if splits > 1 else 0
-    return START_US[kernel] + (sm_us**4 + dram_us**4 + l2_us**4) ** 0.25 + merge_us
+def gemv_us(k: int, programs: int, sms: int) -> float:
+    """Estimate the streaming kernel where its programs are too few to keep DRAM busy."""
+    return 1.7 + 7.2e-4 * k * (1 if 2 * programs <= sms else 1.8)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from floorline.hardware.device import Device
-from floorline.kernels.gemm.cost import Tile, estimate_us
+from floorline.kernels.gemm.cost import Tile, estimate_us, gemv_us
 from floorline.kernels.gemm.tiling import DEPTH, MAX_COLUMNS, MAX_SPLIT_COLUMNS, stage_count
 from floorline.kernels.parts.gemv_warps import gemv_warps
 from floorline.kernels.planning import ceil_div, next_power_of_2
@@ -40,7 +40,6 @@ class Plan:
     splits: int = 1  # of K; "pointers" and "cluster" only
     programs: int = 0  # the most that the cluster kernel starts, unless it splits K
     swapped: bool = False  # the cluster kernel's rows are features, and its columns tokens
-    pair: int = 1  # 2 if two CTAs share their weights by multicast
 
     @property
     def implementation(self) -> str:
@@ -88,11 +87,14 @@ def plan_of(tile: Tile, device: Device) -> Plan:
 
 def _cluster_tiles(m: int, n: int, k: int, sms: int) -> Iterator[Tile]:
     """Yield, for each height, the narrowest tiles that need the fewest waves or one more, and the widest."""
+    if ceil_div(m, 128) * ceil_div(n, 256) >= 7 * sms and -m % 128 <= 0.03 * m:
+        yield Tile("cluster", 128, 256, False)  # the power limit binds, not the last wave, and this draws the least
+        return
     for swapped, all_rows, all_columns in ((False, m, n), (True, n, m)):
         for rows, most in MAX_COLUMNS.items():
             row_tiles, fewest = ceil_div(all_rows, rows), ceil_div(all_columns, most)
             waves = ceil_div(row_tiles * fewest, sms)
-            if rows >= 2 * max(all_rows, 33) or (rows == 64 and waves > 2 and all_rows > 64):
+            if rows >= 2 * max(all_rows, 33 if swapped else 1) or (rows == 64 and waves > 2 and all_rows > 64):
                 continue
             counts = {waves * sms // row_tiles}
             if waves > 1 or rows == 256:
@@ -117,27 +119,34 @@ def _has_tma(problem: Problem, device: Device) -> bool:
     return problem.aligned and device.sm == (9, 0)
 
 
+def _small_tma_tiles(m: int, n: int, k: int, sms: int) -> Iterator[Tile]:
+    """Yield the TMA kernel's tiles that may beat the cluster kernel by their deeper steps: small ones, in one wave."""
+    for tile in triton_tiles("tma") if m <= 256 or (m <= 1024 and k <= 4096) else ():
+        count = ceil_div(n, tile.rows) * ceil_div(m, tile.columns)
+        if tile.rows == 64 and tile.columns <= max(m, 16) and (0.9 * sms if tile.columns > 80 else 0) < count <= sms:
+            yield tile
+
+
 def _hopper_tiles(problem: Problem, device: Device) -> list[Tile]:
-    """Return the cluster kernel's tiles, and the TMA kernel's of one wave, whose deeper steps suit small tiles."""
-    m, n, sms = problem.length, problem.n, device.multiprocessors
-    if not (_has_tma(problem, device) and m and n and n % 8 == 0):  # the result is stored 16 bytes at a time
+    sizes = problem.length, problem.n, problem.k, device.multiprocessors
+    if not (_has_tma(problem, device) and all(sizes) and problem.n % 8 == 0):  # the result leaves 16 bytes at a time
         return []
-    small = (each for each in triton_tiles("tma")[:-1] if ceil_div(n, each.rows) * ceil_div(m, each.columns) <= sms)
-    return [*_cluster_tiles(m, n, problem.k, sms), *[*small][:3]]
+    return _ranked(problem, [*_cluster_tiles(*sizes), *_small_tma_tiles(*sizes)], device)
 
 
 def _gemv(problem: Problem, device: Device) -> list[Plan]:
-    """Return the streaming kernel's plan, for up to 16 tokens or where every 16 x 16 outputs can have an SM.
-
-    Few programs with a long K are slower than splits in a cluster.
-    """
-    m, programs = problem.length, ceil_div(problem.length, 16) * ceil_div(problem.n, 16)
-    if m <= 16:
-        suits = 8 * programs > device.multiprocessors or problem.k <= 7168 or problem.n % 8
-    else:
-        suits = programs <= device.multiprocessors and problem.k <= 2560
-    if not (suits and _has_tma(problem, device) and problem.k % 8 == 0):
+    """Return the streaming kernel's plan where it leads: for 16 tokens or fewer, or for very few outputs."""
+    m, sms = problem.length, device.multiprocessors
+    programs = ceil_div(m, 16) * ceil_div(problem.n, 16)
+    if not (_has_tma(problem, device) and problem.k % 8 == 0) or (m > 16 and programs > sms):
         return []
+    # Just past two programs an SM, each has half the warps, and too few loads are in flight.
+    if m > 16 or 2 * programs <= sms or 2 * sms < programs < 2.25 * sms:
+        tiles = _hopper_tiles(problem, device)
+        if tiles and (
+            programs > sms or estimate_us(m, problem.n, problem.k, tiles[0], sms) < gemv_us(problem.k, programs, sms)
+        ):
+            return []
     warps = gemv_warps(programs, device)
     return [Plan("gemv", 8 if m <= 8 else 16, 16, 128 * warps, 1, warps)]
 
@@ -163,12 +172,12 @@ def default(problem: Problem, device: Device) -> Plan:
     if gemv := _gemv(problem, device):
         return gemv[0]
     tiles = _hopper_tiles(problem, device)
-    return plan_of(_ranked(problem, tiles, device)[0], device) if tiles else portable(problem, device)
+    return plan_of(tiles[0], device) if tiles else portable(problem, device)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
     """Return the default, the six tilings with the least estimates, and the best two in plain Triton."""
-    tiled = [plan_of(tile, device) for tile in _ranked(problem, _hopper_tiles(problem, device), device)[:6]]
+    tiled = [plan_of(tile, device) for tile in _hopper_tiles(problem, device)[:6]]
     return [*dict.fromkeys(_gemv(problem, device) + tiled + _portable_plans(problem, device)[:2])]
 
 

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """The SM90 kernel for a few tokens, behind `gemm` and the fused GEMVs. It streams the weights once, at DRAM's rate.
 
 A program takes 16 rows of weights, and its warps share out K. Each thread loads 16 bytes at a time straight into the

@@ -1,6 +1,5 @@
 # mypy: allow-untyped-defs
-"""PTX for clusters of CTAs and for TMA multicast, which Gluon 3.6 lacks. As in `ptx.py`, a scalar may differ between
-threads."""
+"""PTX for clusters of CTAs, and for TMA boxes that each thread chooses. As in `ptx.py`, its scalars are its own."""
 
 from floorline.kernels.parts.ptx import _asm
 from floorline.kernels.runtime.gluon import constexpr_function, gl, jit
@@ -45,13 +44,8 @@ def st_shared_cluster_v4(address, words):
 
 
 @jit
-def fence_mbarrier_init():
-    _asm("fence.mbarrier_init.release.cluster; // $0", "=r", [])
-
-
-@jit
-def mbarrier_arrive_cluster(barrier, pred):
-    _asm("@$2 mbarrier.arrive.shared::cluster.b64 _, [$1]; // $0", "=r,r,b", [barrier, pred])
+def mbarrier_arrive_if(barrier, pred):
+    _asm("@$2 mbarrier.arrive.shared.b64 _, [$1]; // $0", "=r,r,b", [barrier, pred])
 
 
 @jit
@@ -77,9 +71,8 @@ def prefetch_tensor_map(tensor_map):
 
 
 @jit
-def tma_load(address, tensor_map, row, column, barrier, pred, MULTICAST: gl.constexpr):
-    """Load a box. With MULTICAST, it goes to `address` in both CTAs of a pair, and counts at `barrier` in each."""
+def tma_load(address, tensor_map, row, column, barrier, pred):
+    """Load a box in each thread where `pred` holds. A warp issues them one after another."""
     FORM: gl.constexpr = "@$6 cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    OPERANDS: gl.constexpr = " [$1], [$2, {$3, $4}], [$5]"
-    TEXT: gl.constexpr = FORM + (".multicast::cluster" + OPERANDS + ", 3" if MULTICAST else OPERANDS)
-    _asm(TEXT + "; // $0", "=r,r,l,r,r,r,b", [address, tensor_map, column, row, barrier, pred])
+    operands = [address, tensor_map, column, row, barrier, pred]
+    _asm(FORM + " [$1], [$2, {$3, $4}], [$5]; // $0", "=r,r,l,r,r,r,b", operands)

@@ -77,6 +77,9 @@ def default(problem: Problem, device: Device) -> Plan:
         if block < MAX_BLOCK:
             return Plan(rows, block, 8, True, pdl)
         return Plan(rows, block, 16, problem.width <= MAX_BLOCK * 3 // 4, pdl)
+    if problem.width < block <= 4096 and not problem.residual and problem.length > 8 * rows * device.multiprocessors:
+        # Masked threads load nothing, and an SM starts only so many programs, so each thread takes twice the columns.
+        return Plan(2 * rows, block, warps, True, pdl) if block <= 1024 else Plan(1, block, warps // 2, True, pdl)
     return Plan(rows, block, warps, True, pdl)
 
 

@@ -2,15 +2,13 @@
 """A persistent, warp-specialised GEMM whose tile is chosen at run time, so that a new shape seldom compiles anything.
 
 The accumulator has 64, 128 or 256 rows and any multiple of 8 columns. Its rows are tokens and its columns features, or
-if it is swapped the reverse, so either can be cut to fit the SMs. A cluster is one of:
-
-    one CTA    which takes a tile in each wave. The tiles of a last, partial wave are cut into narrower ones
-    a pair     which does the same with two tiles of tokens, and shares their weights by TMA multicast
-    SPLITS     CTAs that share out one tile's K, and add their sums through distributed shared memory
+if it is swapped the reverse, so either can be cut to fit the SMs. A CTA takes a tile in each wave, and the tiles of a
+last, partial wave are cut into narrower ones. With few tiles, a cluster of CTAs shares out each one's K, and they add
+their sums through distributed shared memory.
 
     full[s]    each producer warp arrives, one expects the stage's bytes, and TMA completes it; consumers wait
-    empty[s]   each consumer warp arrives, in both CTAs of a pair, when its wgmmas have retired; producers wait
-    cluster    all meet once the barriers exist. A pair meets again to end, and splits when their sums are sent
+    empty[s]   each consumer warp arrives when its wgmmas on that stage have retired; producers wait
+    cluster    its CTAs meet when all have started, and their consumers again when they have sent their sums
 """
 
 import functools
@@ -37,7 +35,7 @@ SHARED_BYTES = gl.constexpr(tiling.SHARED_BYTES)
 def gemm_cluster_kernel(
     row_boxes, column_boxes, small_boxes, rows, columns, steps, tile_rows, tile_columns, stages, swapped, bursts, count,
     whole, late, by_late, part_columns, band_tiles, by_band_tiles, height, by_height, last_band, last_height,
-    by_last_height, C, c_stride, bias, residual, residual_stride, BLOCKS: gl.constexpr, SPLITS: gl.constexpr,
+    by_last_height, C, c_stride, bias, residual, residual_stride, BLOCKS: gl.constexpr,
 ):  # fmt: skip
     accumulator.declare()
     smem = ptx_gemm.allocate_shared(SHARED_BYTES)
@@ -46,17 +44,15 @@ def gemm_cluster_kernel(
         part_columns, band_tiles, by_band_tiles, height, by_height, last_band, last_height, by_last_height,
     )  # fmt: skip
     # A warp's threads would initialise their barriers one after another, at 40 ns each. So warps share them out.
-    warp, consumers = ptx.warp_index(), tile_rows // (16 * BLOCKS) * (gl.num_ctas() // SPLITS)
+    warp, consumers = ptx.warp_index(), tile_rows // (16 * BLOCKS)
     for stage in gl.static_range(0, MAX_STAGES, gl.num_warps()):
         ptx.mbarrier_init(pipeline.full(stage + warp), producer.WARPS)
         ptx.mbarrier_init(pipeline.empty(stage + warp), consumers)
-    if gl.num_ctas() > 1:
-        ptx_cluster.fence_mbarrier_init()
     if warp == 0:
         ptx_cluster.prefetch_tensor_map(producer.tensor_map(0))
         ptx_cluster.prefetch_tensor_map(producer.tensor_map(1))
     result = Result(C, c_stride, bias, residual, residual_stride)
-    gl.warp_specialize([(consume, (result, s, BLOCKS, SPLITS)), (producer.produce, (s, SPLITS))], [4], [40])
+    gl.warp_specialize([(consume, (result, s, BLOCKS)), (producer.produce, (result, s))], [4], [40])
     smem._keep_alive()
 
 
@@ -72,10 +68,10 @@ def _descriptor(matrix: TensorMeta, rows: int, ctas: int) -> Any:
 
 
 def launch(problem: Problem, plan: Plan, args: Matrices) -> Launch:
-    s, ctas = schedule(problem, plan), plan.pair * plan.splits
+    s = schedule(problem, plan)
     rows, columns = (args.B, args.A) if plan.swapped else (args.A, args.B)
-    descriptors = (_descriptor(*box, ctas) for box in zip((rows, columns, columns), producer.BOXES, strict=True))
+    descriptors = (_descriptor(*box, plan.splits) for box in zip((rows, columns, columns), producer.BOXES, strict=True))
     result = Result(args.C, args.C.strides[0], args.bias, args.residual, args.residual and args.residual.strides[0])
-    grid = (s.count if plan.splits > 1 else min(s.count, plan.programs // plan.pair), 1, 1)
-    arguments = (*descriptors, *s, *result, (plan.rows + 127) // 128, plan.splits)
-    return Launch(gemm_cluster_kernel, grid, arguments, {"num_warps": 8, "num_ctas": ctas, "launch_pdl": True})
+    grid = (s.count if plan.splits > 1 else min(s.count, plan.programs), 1, 1)
+    arguments = (*descriptors, *s, *result, (plan.rows + 127) // 128)
+    return Launch(gemm_cluster_kernel, grid, arguments, {"num_warps": 8, "num_ctas": plan.splits, "launch_pdl": True})

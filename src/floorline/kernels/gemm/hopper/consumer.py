@@ -18,8 +18,7 @@ SPLIT_CHUNKS = gl.constexpr(tiling.MAX_SPLIT_COLUMNS // CHUNK.value)
 class Reader(NamedTuple):
     rows_at: Any  # in the first stage, counted in 16 bytes
     columns_at: Any
-    release_at: Any  # the first stage's `empty`, in the CTA whose rank is this thread's lane
-    releases: Any  # whether there is such a CTA
+    releases: Any  # true in one thread of a warp
 
 
 @jit
@@ -31,17 +30,17 @@ def _multiply_steps(
     MIDDLE: gl.constexpr = (LEAST + MOST) // 16 * 8
     if LEAST == MOST:
         gl.assume(first < end)
-        previous = reader.release_at
+        previous = pipeline.empty(0)
         for step in range(first, end):
             ptx.mbarrier_wait(pipeline.full(stage), phase)
             offset = stage * (pipeline.stage_bytes(s) >> 4)
             accumulator.multiply(reader.rows_at + offset, reader.columns_at + offset, step > 0, MOST, BLOCKS, DTYPE)
             accumulator.wait(1)
-            ptx_cluster.mbarrier_arrive_cluster(previous, reader.releases & (step > first))
-            previous = reader.release_at + 8 * stage
+            ptx_cluster.mbarrier_arrive_if(previous, reader.releases & (step > first))
+            previous = pipeline.empty(stage)
             stage, phase = pipeline.advance(stage, phase, s)
         accumulator.wait(0)
-        ptx_cluster.mbarrier_arrive_cluster(previous, reader.releases)
+        ptx_cluster.mbarrier_arrive_if(previous, reader.releases)
     elif width <= MIDDLE:
         stage, phase = _multiply_steps(first, end, stage, phase, width, reader, s, LEAST, MIDDLE, BLOCKS, DTYPE)
     else:
@@ -50,32 +49,27 @@ def _multiply_steps(
 
 
 @jit
-def _multiply_tiles(warp, result, s, BLOCKS: gl.constexpr, SPLITS: gl.constexpr):
+def _multiply_tiles(warp, result, s, BLOCKS: gl.constexpr):
     DTYPE: gl.constexpr = result.C.dtype.element_ty
+    SPLITS: gl.constexpr = gl.num_ctas()
     HOLDS: gl.constexpr = BLOCKS == 1 and SPLITS == 1 and result.bias is None and result.residual is None
-    PAIR: gl.constexpr = gl.num_ctas() // SPLITS
     CHUNKS: gl.constexpr = block_chunks(BLOCKS) if SPLITS == 1 else SPLIT_CHUNKS
-    lane, rows_before = ptx.thread_index() & 31, (warp >> 2) * BLOCKS * 64
-    ring = pipeline.stage_address(0, s) & 0x3FFFF
-    reader = Reader(
-        (ring + ROW_BYTES * rows_before) >> 4,
-        (ring + ROW_BYTES * s.tile_rows) >> 4,
-        ptx_cluster.mapa(pipeline.empty(0), lane & 1) if PAIR > 1 else pipeline.empty(0),
-        lane < PAIR,
-    )
-    staging, steps = epilogue.staging_at(pipeline.staging_address(warp), s), pipeline.step_range(s, SPLITS)[1]
+    rows_before, ring = (warp >> 2) * BLOCKS * 64, pipeline.stage_address(0, s) & 0x3FFFF
+    leader = (ptx.thread_index() & 31) == 0
+    reader = Reader((ring + ROW_BYTES * rows_before) >> 4, (ring + ROW_BYTES * s.tile_rows) >> 4, leader)
+    staging, steps = epilogue.staging_at(pipeline.staging_address(warp), s), pipeline.step_range(s)[1]
     stage, phase, held_chunks = 0, 0, 0
-    held = epilogue.piece_cursor(result, Region(0, 0, 0, 0), s)
+    held = epilogue.piece_cursor(result.C, result.stride, Region(0, 0, 0, 0), s, s.swapped != 0)
     accumulator.clear(BLOCKS)
     griddep_wait()
     for index in range(gl.program_id(0), s.count, gl.num_programs(0)):
-        work = work_at(index, ptx_cluster.rank(), s, PAIR)
+        work = work_at(index, s)
         row = work.row + rows_before
         # A warpgroup with no new rows only releases the stages: at the power limit, energy is time.
         width = gl.where((row + BLOCKS * 64 > work.first_new_row) & (row < s.rows), work.width, 0)
         column_end = gl.minimum(work.column + width, s.columns)
         region = Region(row + 16 * (warp & 3), work.first_new_row, work.column, column_end)
-        cursor = epilogue.piece_cursor(result, region, s)
+        cursor = epilogue.piece_cursor(result.C, result.stride, region, s, s.swapped != 0)
         # Each of the first steps is followed by a chunk of the tile before, while the other warpgroup multiplies.
         for step in range(held_chunks + 1):
             end = gl.where(step < held_chunks, step + 1, steps)
@@ -88,7 +82,7 @@ def _multiply_tiles(warp, result, s, BLOCKS: gl.constexpr, SPLITS: gl.constexpr)
                     epilogue.store_chunk(words, CHUNK * step, held, staging, False)
         held_chunks = 0
         if SPLITS > 1:
-            epilogue.sum_splits(pipeline.stage_address(s.stages, s), width, region, result, s, CHUNKS, SPLITS)
+            epilogue.sum_splits(pipeline.stage_address(s.stages, s), width, region, result, s, CHUNKS)
         elif HOLDS and (index + gl.num_programs(0) < s.count) & (steps > CHUNKS):
             accumulator.hold(DTYPE)
             held, held_chunks = cursor, gl.cdiv(width, CHUNK)
@@ -96,7 +90,7 @@ def _multiply_tiles(warp, result, s, BLOCKS: gl.constexpr, SPLITS: gl.constexpr)
             for block in gl.static_range(BLOCKS):
                 if block:
                     region = Region(region.row + 64, region.first_row, region.column, region.column_end)
-                    cursor = epilogue.piece_cursor(result, region, s)
+                    cursor = epilogue.piece_cursor(result.C, result.stride, region, s, s.swapped != 0)
                 if s.swapped != 0:
                     epilogue.store_block(cursor, width, region, result, staging, s, block * CHUNKS, CHUNKS, True)
                 else:
@@ -104,12 +98,10 @@ def _multiply_tiles(warp, result, s, BLOCKS: gl.constexpr, SPLITS: gl.constexpr)
 
 
 @jit
-def consume(result, s, BLOCKS: gl.constexpr, SPLITS: gl.constexpr):
+def consume(result, s, BLOCKS: gl.constexpr):
     warp = ptx.warp_index()
     if gl.num_ctas() > 1:
         ptx_cluster.sync_cluster(True)
     if warp * BLOCKS * 16 < s.tile_rows:
-        _multiply_tiles(warp, result, s, BLOCKS, SPLITS)
-    if gl.num_ctas() > SPLITS:  # no CTA may end while another can reach its shared memory
-        ptx_cluster.sync_cluster(True)
+        _multiply_tiles(warp, result, s, BLOCKS)
     ptx_gemm.exit_thread()  # sooner than by Gluon's way out, which hands the registers back

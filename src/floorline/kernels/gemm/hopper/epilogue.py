@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Storing a warp's 16 rows of the accumulator. A chunk is eight words a thread: two for each 8 columns."""
 
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ from floorline.kernels.gemm.hopper import accumulator
 from floorline.kernels.gemm.hopper.accumulator import CHUNK
 from floorline.kernels.parts import ptx, ptx_cluster, ptx_gemm
 from floorline.kernels.runtime.gluon import gl, jit
+
+WORD_POINTER = gl.constexpr(gl.pointer_type(gl.int32))
 
 
 class Result(NamedTuple):
@@ -37,9 +39,9 @@ class Cursor(NamedTuple):
 
 
 @jit
-def _cursor(matrix, stride, row, column, region, s):
+def _cursor(matrix, stride, row, column, region, s, swapped):
     row, column, token_bytes = region.row + row, region.column + column, gl.to_tensor(stride).to(gl.int64) * 2
-    row_bytes, column_bytes = gl.where(s.swapped != 0, 2, token_bytes), gl.where(s.swapped != 0, token_bytes, 2)
+    row_bytes, column_bytes = gl.where(swapped, 2, token_bytes), gl.where(swapped, token_bytes, 2)
     room = gl.where((row >= region.first_row) & (row < s.rows), region.column_end - column, 0)
     lower_room = gl.where((row + 8 >= region.first_row) & (row + 8 < s.rows), region.column_end - column, 0)
     address = matrix.to(gl.int64) + row * row_bytes + column * column_bytes
@@ -47,38 +49,28 @@ def _cursor(matrix, stride, row, column, region, s):
 
 
 @jit
-def _word_cursor(matrix, stride, region, s):
-    """Return the place of a thread's first word, which is two features of one token."""
+def piece_cursor(matrix, stride, region, s, swapped):
+    """Return the place of a thread's first piece, which is eight features of one token."""
     lane = ptx.thread_index() & 31
-    token, feature = lane >> 2, 2 * (lane & 3)
-    return _cursor(
-        matrix, stride, gl.where(s.swapped != 0, feature, token), gl.where(s.swapped != 0, token, feature), region, s
-    )
+    row, column = gl.where(swapped, 8 * (lane & 1), lane >> 2), gl.where(swapped, lane >> 1, 8 * (lane & 3))
+    return _cursor(matrix, stride, row, column, region, s, swapped)
 
 
 @jit
-def piece_cursor(result, region, s):
-    """Return the place of the first 16 bytes that a thread stores."""
-    lane = ptx.thread_index() & 31
-    row = gl.where(s.swapped != 0, 8 * (lane & 1), lane >> 2)
-    return _cursor(result.C, result.stride, row, gl.where(s.swapped != 0, lane >> 1, 8 * (lane & 3)), region, s)
+def _pieces(cursor, column, SWAPPED: gl.constexpr):
+    """Return the address of each of a thread's two pieces of a chunk, and whether it lies in the region."""
+    first = cursor.address + column * (cursor.column_bytes if SWAPPED else 2)
+    if SWAPPED:
+        return first, column < cursor.room, first + 16 * cursor.column_bytes, column + 16 < cursor.room
+    else:
+        return first, column < cursor.room, first + 8 * cursor.row_bytes, column < cursor.lower_room
 
 
 @jit
-def _load_words(cursor, column, COUNT: gl.constexpr):
-    words = ()
-    for i in gl.static_range(COUNT):
-        at = cursor.address + (column + i // 2 * 8) * cursor.column_bytes + i % 2 * 8 * cursor.row_bytes
-        inside = column + i // 2 * 8 < (cursor.lower_room if i % 2 else cursor.room)
-        words += (gl.load(at.to(gl.pointer_type(gl.int32)), inside, 0),)
-    return words
-
-
-@jit
-def _add(values, words, s, DTYPE: gl.constexpr):
+def _add(values, words, DTYPE: gl.constexpr):
     sums = ()
     for i in gl.static_range(len(words)):
-        low, high = ptx_gemm.unpack(gl.where(s.swapped != 0, ptx.movmatrix_trans(words[i]), words[i]), DTYPE)
+        low, high = ptx_gemm.unpack(words[i], DTYPE)
         sums += (values[2 * i] + low, values[2 * i + 1] + high)
     return sums
 
@@ -119,45 +111,79 @@ def store_chunk(words, column, cursor, staging, SWAPPED: gl.constexpr):
         ptx_gemm.stmatrix_x4(staging.write ^ 32, words[4:])
     ptx.sync_warp()
     first, second = ptx.ld_shared_v4(staging.read), ptx.ld_shared_v4(staging.read + 512)
-    target = cursor.address + column * (cursor.column_bytes if SWAPPED else 2)
-    ptx_gemm.st_global_v4(target, first, column < cursor.room)
-    if SWAPPED:
-        ptx_gemm.st_global_v4(target + 16 * cursor.column_bytes, second, column + 16 < cursor.room)
-    else:
-        ptx_gemm.st_global_v4(target + 8 * cursor.row_bytes, second, column < cursor.lower_room)
+    first_at, first_inside, second_at, second_inside = _pieces(cursor, column, SWAPPED)
+    ptx_gemm.st_global_v4(first_at, first, first_inside)
+    ptx_gemm.st_global_v4(second_at, second, second_inside)
+
+
+@jit
+def _load_pieces(cursor, column, SWAPPED: gl.constexpr):
+    first_at, first_inside, second_at, second_inside = _pieces(cursor, column, SWAPPED)
+    return ptx_gemm.ld_global_v4(first_at, first_inside), ptx_gemm.ld_global_v4(second_at, second_inside)
+
+
+@jit
+def _as_words(pieces, staging, SWAPPED: gl.constexpr):
+    """Take a loaded chunk through the staging buffer, the other way from `store_chunk`."""
+    ptx.sync_warp()
+    ptx_gemm.st_shared_v4(staging.read, pieces[0])
+    ptx_gemm.st_shared_v4(staging.read + 512, pieces[1])
+    ptx.sync_warp()
+    second_at = staging.write + 512 if SWAPPED else staging.write ^ 32
+    return ptx.ldmatrix_x4(staging.write, 0, SWAPPED) + ptx.ldmatrix_x4(second_at, 0, SWAPPED)
 
 
 @jit
 def store_block(
     cursor, width, region, result, staging, s, FIRST: gl.constexpr, CHUNKS: gl.constexpr, SWAPPED: gl.constexpr
 ):
-    """Store the accumulator's chunks from FIRST on. Each addend is loaded one chunk ahead."""
+    """Store the accumulator's chunks from FIRST on. Addends are loaded as far ahead as registers allow."""
     DTYPE: gl.constexpr = result.C.dtype.element_ty
+    AHEAD: gl.constexpr = 3 if CHUNKS == 8 else 1
     if result.bias is not None:
-        bias_at = _word_cursor(result.bias, 0, region, s)
-        bias = _load_words(bias_at, 0, 8)
+        bias_at = piece_cursor(result.bias, 0, region, s, SWAPPED)
+        biases = (_load_pieces(bias_at, 0, SWAPPED),)
     if result.residual is not None:
-        residual_at = _word_cursor(result.residual, result.residual_stride, region, s)
-        residual = _load_words(residual_at, 0, 8)
+        stride = ptx_gemm.opaque_i64(result.residual_stride)  # or its multiples are kept for the next tile, and spill
+        residual_at, residuals = piece_cursor(result.residual, stride, region, s, SWAPPED), ()
+        for chunk in gl.static_range(AHEAD):
+            residuals += (_load_pieces(residual_at, chunk * CHUNK, SWAPPED),)
     for chunk in gl.static_range(CHUNKS):
+        if result.bias is not None and chunk + 1 < CHUNKS:
+            biases += (_load_pieces(bias_at, (chunk + 1) * CHUNK, SWAPPED),)
+        if result.residual is not None and chunk + AHEAD < CHUNKS:
+            residuals += (_load_pieces(residual_at, (chunk + AHEAD) * CHUNK, SWAPPED),)
         if chunk * CHUNK < width:
             values = accumulator.read(FIRST + chunk)
             if result.bias is not None:
-                values = _add(values, bias, s, DTYPE)
-                bias = _load_words(bias_at, (chunk + 1) * CHUNK, 8)
+                values = _add(values, _as_words(biases[chunk], staging, SWAPPED), DTYPE)
             if result.residual is not None:
-                values = _add(values, residual, s, DTYPE)
-                residual = _load_words(residual_at, (chunk + 1) * CHUNK, 8)
+                values = _add(values, _as_words(residuals[chunk], staging, SWAPPED), DTYPE)
             store_chunk(_pack(values, DTYPE), chunk * CHUNK, cursor, staging, SWAPPED)
 
 
 @jit
-def sum_splits(partials, width, region, result, s, CHUNKS: gl.constexpr, SPLITS: gl.constexpr):
+def _word_cursor(matrix, stride, region, s):
+    """Return the place of a thread's first word of an accumulator that is not swapped."""
+    lane = ptx.thread_index() & 31
+    return _cursor(matrix, stride, lane >> 2, 2 * (lane & 3), region, s, False)
+
+
+@jit
+def _load_words(cursor, column):
+    upper, lower = cursor.address + 2 * column, cursor.address + 2 * column + 8 * cursor.row_bytes
+    upper_word = gl.load(upper.to(WORD_POINTER), column < cursor.room, 0)
+    return upper_word, gl.load(lower.to(WORD_POINTER), column < cursor.lower_room, 0)
+
+
+@jit
+def sum_splits(partials, width, region, result, s, CHUNKS: gl.constexpr):
     """Add up the cluster's accumulators in the order of their ranks, and store the sum. The tile is not swapped.
 
     Each CTA sums every SPLITS-th 8 columns, which all put into its shared memory at `partials`.
     """
     DTYPE: gl.constexpr = result.C.dtype.element_ty
+    SPLITS: gl.constexpr = gl.num_ctas()
     rank, slot = ptx_cluster.rank(), 32 * s.tile_rows  # bytes of one CTA's 8 columns
     mine, cursor = partials + 16 * ptx.thread_index(), _word_cursor(result.C, result.stride, region, s)
     for chunk in gl.static_range(CHUNKS):
@@ -175,10 +201,10 @@ def sum_splits(partials, width, region, result, s, CHUNKS: gl.constexpr, SPLITS:
             more = ptx_gemm.ld_shared_f32x4(mine + ((column >> 3) - rank + split) * slot)
             sums = (sums[0] + more[0], sums[1] + more[1], sums[2] + more[2], sums[3] + more[3])
         if result.bias is not None:
-            sums = _add(sums, _load_words(_word_cursor(result.bias, 0, region, s), column, 2), s, DTYPE)
+            sums = _add(sums, _load_words(_word_cursor(result.bias, 0, region, s), column), DTYPE)
         if result.residual is not None:
             residual_at = _word_cursor(result.residual, result.residual_stride, region, s)
-            sums = _add(sums, _load_words(residual_at, column, 2), s, DTYPE)
+            sums = _add(sums, _load_words(residual_at, column), DTYPE)
         upper, lower = _pack(sums, DTYPE)
         ptx_gemm.st_global_b32(cursor.address + 2 * column, upper, column < cursor.room)
         ptx_gemm.st_global_b32(cursor.address + 2 * column + 8 * cursor.row_bytes, lower, column < cursor.lower_room)

@@ -41,8 +41,7 @@ def advance(stage, phase, s):
 
 
 @jit
-def step_range(s, SPLITS: gl.constexpr):
+def step_range(s):
     """Return this CTA's first step along K, and how many it takes."""
-    split = ptx_cluster.rank() if SPLITS > 1 else 0
-    first = split * s.steps // SPLITS
-    return first, (split + 1) * s.steps // SPLITS - first
+    first = ptx_cluster.rank() * s.steps // gl.num_ctas()
+    return first, (ptx_cluster.rank() + 1) * s.steps // gl.num_ctas() - first

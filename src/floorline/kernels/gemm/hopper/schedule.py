@@ -56,11 +56,11 @@ def _with_reciprocal(divisor: int) -> tuple[int, int]:
 def schedule(problem: Problem, plan: Plan) -> Schedule:
     m, n = problem.length, problem.n
     tokens, features = (plan.columns, plan.rows) if plan.swapped else (plan.rows, plan.columns)
-    token_tiles, feature_tiles = ceil_div(m, tokens * plan.pair), ceil_div(n, features)
+    token_tiles, feature_tiles = ceil_div(m, tokens), ceil_div(n, features)
     tiles = token_tiles * feature_tiles
-    late, part_columns = last_wave(tiles, tiles if plan.splits > 1 else plan.programs // plan.pair, plan.columns)
+    late, part_columns = last_wave(tiles, tiles if plan.splits > 1 else plan.programs, plan.columns)
     height = ceil_div(token_tiles, max(1, round(m / BAND_TOKENS)))
-    height = min(token_tiles, height + height * plan.pair % 2)
+    height = min(token_tiles, height + height % 2)  # even, so that a pair of SMs keeps to one tile of weights
     if 2 * n < m and feature_tiles <= 4:  # the tokens are what comes from DRAM, so neighbours share those
         height = 1
     last_band = (token_tiles - 1) // height
@@ -84,13 +84,13 @@ def _divmod(a, b, by_b):
 
 
 @triton.jit
-def work_at(index, rank, s, PAIR: tl.constexpr):
+def work_at(index, s):
     part, late_tile = _divmod(tl.maximum(index - s.whole, 0), s.late, s.by_late)
     band, within = _divmod(tl.minimum(index, s.whole) + late_tile, s.band_tiles, s.by_band_tiles)
     is_last = band == s.last_band
     height, by_height = tl.where(is_last, s.last_height, s.height), tl.where(is_last, s.by_last_height, s.by_height)
     feature_tile, token_tile = _divmod(within, height, by_height)
-    token_tile = (band * s.height + token_tile) * PAIR + rank % PAIR
+    token_tile += band * s.height
     row, skipped = tl.where(s.swapped != 0, feature_tile, token_tile) * s.tile_rows, part * s.part_columns
     column = tl.where(s.swapped != 0, token_tile, feature_tile) * s.tile_columns + skipped
     width = tl.minimum(tl.where(index < s.whole, s.tile_columns, s.part_columns), s.tile_columns - skipped)
