@@ -188,7 +188,7 @@ def gemv_mma_kernel(
             if residual is not None:
                 result += residuals[i // APART].to(gl.float32)
             target = output + (first_token + my_token + i).to(gl.int64) * output_stride + column
-            ptx_gemm.st_global_b16(target, result.to(DTYPE))
+            ptx.st_global_b16(target, result.to(DTYPE))
     smem._keep_alive()
 
 

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """PTX for the dense products, in bf16 or fp16. As in `ptx.py`, a scalar may differ between threads."""
 
-from floorline.kernels.parts.ptx import _FLOATS, _WORDS, _asm, _asm_x4
+from floorline.kernels.parts.ptx import _FLOATS, _asm, _asm_x4
 from floorline.kernels.runtime.gluon import constexpr_function, gl, jit
 
 
@@ -33,13 +33,6 @@ def type_name(dtype):
 
 
 @jit
-def pack(low, high, DTYPE: gl.constexpr):
-    """Round two fp32 values to 16 bits each, in one word."""
-    TEXT: gl.constexpr = "cvt.rn." + type_name(DTYPE) + "x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [low, high], gl.int32, True, 1)
-
-
-@jit
 def unpack(word, DTYPE: gl.constexpr):
     """Return the two 16-bit floats of a word, in fp32."""
     if gl.bfloat16 == DTYPE:
@@ -64,44 +57,9 @@ def ld_shared_f32x4(address):
 
 
 @jit
-def st_shared_v4(address, words):
-    operands = [address, words[0], words[1], words[2], words[3]]
-    _asm("st.shared.v4.b32 [$1], {$2, $3, $4, $5}; // $0", "=r,r,r,r,r,r", operands)
-
-
-@jit
-def ld_global_v4(source, pred):
-    """Load 16 bytes, or give zeros where `pred` fails."""
-    ZEROS: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; "
-    return _asm_x4(ZEROS + "@$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", "l,b", [source, pred], _WORDS)
-
-
-@jit
 def prefetch_bulk(source, size, pred):
     """Ask L2 for `size` bytes. Like the address, that is a multiple of 16."""
     _asm("@$3 cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r,b", [source.to(gl.int64), size, pred])
-
-
-@jit
-def stmatrix_x4(address, words):
-    TEXT: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$1], {$2, $3, $4, $5}; // $0"
-    _asm(TEXT, "=r,r,r,r,r,r", [address, words[0], words[1], words[2], words[3]])
-
-
-@jit
-def st_global_b16(target, value):
-    _asm("st.global.b16 [$1], $2; // $0", "=r,l,h", [target.to(gl.int64), value])
-
-
-@jit
-def st_global_b32(target, word, pred):
-    _asm("@$3 st.global.b32 [$1], $2; // $0", "=r,l,r,b", [target, word, pred])
-
-
-@jit
-def st_global_v4(target, words, pred):
-    operands = [target, words[0], words[1], words[2], words[3], pred]
-    _asm("@$6 st.global.v4.b32 [$1], {$2, $3, $4, $5}; // $0", "=r,l,r,r,r,r,b", operands)
 
 
 @jit

@@ -79,7 +79,7 @@ def _add(values, words, DTYPE: gl.constexpr):
 def _pack(values, DTYPE: gl.constexpr):
     words = ()
     for i in gl.static_range(len(values) // 2):
-        words += (ptx_gemm.pack(values[2 * i], values[2 * i + 1], DTYPE),)
+        words += (ptx.cvt_x2(values[2 * i], values[2 * i + 1], ptx_gemm.type_name(DTYPE)),)
     return words
 
 
@@ -107,27 +107,27 @@ def store_chunk(words, column, cursor, staging, SWAPPED: gl.constexpr):
         ptx.stmatrix_x4_trans(staging.write, words[:4])
         ptx.stmatrix_x4_trans(staging.write + 512, words[4:])
     else:
-        ptx_gemm.stmatrix_x4(staging.write, words[:4])
-        ptx_gemm.stmatrix_x4(staging.write ^ 32, words[4:])
+        ptx.stmatrix_x4(staging.write, words[:4])
+        ptx.stmatrix_x4(staging.write ^ 32, words[4:])
     ptx.sync_warp()
     first, second = ptx.ld_shared_v4(staging.read), ptx.ld_shared_v4(staging.read + 512)
     first_at, first_inside, second_at, second_inside = _pieces(cursor, column, SWAPPED)
-    ptx_gemm.st_global_v4(first_at, first, first_inside)
-    ptx_gemm.st_global_v4(second_at, second, second_inside)
+    ptx.st_global(first_at, first, first_inside)
+    ptx.st_global(second_at, second, second_inside)
 
 
 @jit
 def _load_pieces(cursor, column, SWAPPED: gl.constexpr):
     first_at, first_inside, second_at, second_inside = _pieces(cursor, column, SWAPPED)
-    return ptx_gemm.ld_global_v4(first_at, first_inside), ptx_gemm.ld_global_v4(second_at, second_inside)
+    return ptx.ld_global_v4(first_at, first_inside, ""), ptx.ld_global_v4(second_at, second_inside, "")
 
 
 @jit
 def _as_words(pieces, staging, SWAPPED: gl.constexpr):
     """Take a loaded chunk through the staging buffer, the other way from `store_chunk`."""
     ptx.sync_warp()
-    ptx_gemm.st_shared_v4(staging.read, pieces[0])
-    ptx_gemm.st_shared_v4(staging.read + 512, pieces[1])
+    ptx.st_shared_v4(staging.read, pieces[0], True)
+    ptx.st_shared_v4(staging.read + 512, pieces[1], True)
     ptx.sync_warp()
     second_at = staging.write + 512 if SWAPPED else staging.write ^ 32
     return ptx.ldmatrix_x4(staging.write, 0, SWAPPED) + ptx.ldmatrix_x4(second_at, 0, SWAPPED)
@@ -206,5 +206,5 @@ def sum_splits(partials, width, region, result, s, CHUNKS: gl.constexpr):
             residual_at = _word_cursor(result.residual, result.residual_stride, region, s)
             sums = _add(sums, _load_words(residual_at, column), DTYPE)
         upper, lower = _pack(sums, DTYPE)
-        ptx_gemm.st_global_b32(cursor.address + 2 * column, upper, column < cursor.room)
-        ptx_gemm.st_global_b32(cursor.address + 2 * column + 8 * cursor.row_bytes, lower, column < cursor.lower_room)
+        ptx.st_global(cursor.address + 2 * column, (upper,), column < cursor.room)
+        ptx.st_global(cursor.address + 2 * column + 8 * cursor.row_bytes, (lower,), column < cursor.lower_room)
