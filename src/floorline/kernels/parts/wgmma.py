@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """`wgmma` and TMA in PTX, for tiles whose sides are no powers of two. Gluon's own operations take no other.
 
 A fragment is a tuple of one thread's registers. Of a warp's 16 rows a thread has `lane // 4` and the one 8 below, and

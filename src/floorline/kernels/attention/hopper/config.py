@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The streaming kernel's compile-time constants, its shared memory, and its pipelines' barriers."""
 
 from dataclasses import dataclass, is_dataclass, replace

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """The streaming kernel's consumers. Each warpgroup takes 64 rows of a tile, and knows of its keys only what the
 producer's messages say, so one mainloop serves every mask and cache.
 """

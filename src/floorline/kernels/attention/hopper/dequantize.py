@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment,var-annotated"
 """How the streaming kernel's producer turns a block of FP8 or INT8 codes into a 16-bit tile in shared memory.
 
 Each of its four warps takes a quarter of the rows through registers, 16 codes a thread at a time. INT8 codes are

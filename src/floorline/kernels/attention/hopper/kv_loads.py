@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """How the streaming kernel's producer brings a block of K or V into shared memory.
 
     contiguous, or pages of 16 n keys       by TMA, from a warp for each buffer

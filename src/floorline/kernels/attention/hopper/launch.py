@@ -29,6 +29,7 @@ from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
 SECTION_BYTES = 16 * 2**20  # of keys and values. Each half of L2 keeps its own copy, so 25 MB is all that it holds
+MEAN_REGISTERS = {64: 232, 128: 168, 192: 128}  # of a CTA's threads, by its rows
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ def _box_keys(problem: Problem, plan: Plan, call: Call) -> int:
 
 def _consumer_registers(problem: Problem, plan: Plan, call: Call) -> int:
     """Leave the producer what the consumers can spare. ptxas puts the operands of wgmmas from register 24 up."""
+    if plan.rows == 64:
+        return MEAN_REGISTERS[64]
     least = 8 * ceil_div(24 + problem.v_size // 2 + 3 * plan.keys // 4 + 8, 8)
     return max(least, 144 if plan.rows == 192 else 216 if call.cache == "half" else 192)
 
@@ -84,7 +87,8 @@ def _config(problem: Problem, plan: Plan, call: Call) -> Config:
     summed_by_pv = summed_by_pv and (2 * problem.v_size == v_row or not box_keys)
     v_stage = plan.keys * (v_row + row_bytes if summed_by_pv and 2 * problem.v_size == v_row else v_row)
     q_stages = min(4, (TILE_BYTES - plan.stages * (plan.keys * q_row + v_stage)) // (plan.rows * q_row))
-    pipes, start = [], BARRIER_BYTES
+    pipes: list[Pipe] = []
+    start = BARRIER_BYTES
     for stage_bytes, row, stages in (
         (plan.rows * q_row, q_row, q_stages),
         (plan.keys * q_row, q_row, plan.stages),
@@ -168,7 +172,7 @@ def streaming_launches(problem: Problem, plan: Plan, call: Call) -> list[Launch]
         *(*call.scales, call.dropped, config.as_constexpr(C)),
     )
     grid = (plan.programs if plan.dynamic else min(plan.programs, work.num_items), 1, 1)
-    options = {"num_warps": 4, "launch_pdl": True, "maxnreg": {64: 232, 128: 168, 192: 128}[plan.rows]}
+    options = {"num_warps": 4, "launch_pdl": True, "maxnreg": MEAN_REGISTERS[plan.rows]}
     launches = [portable.table_launch(problem, plan, workspace, call.image_ids)] if words else []
     launches.append(Launch(attention_streaming_kernel, grid, values, options))
     if split_tiles:

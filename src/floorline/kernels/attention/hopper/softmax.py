@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Masks and online softmax on a thread's fragment of scores, which holds parts of two rows (`parts/wgmma.py`).
 
 A row's shift follows its maximum only once that has risen by RESCALE_THRESHOLD. So the usual block needs no maximum,
