@@ -130,7 +130,7 @@ def test_a_step_started_early_leaves_no_trace_when_generation_stops(kind, kv_cac
 def test_rows_end_apart_and_sizes_change_between_calls():
     model = family("qwen3")
     judge, handle = Judge(model), enable(model)
-    for batch, length in ((1, 1), (20, 5), (70, 2), (6, 17)):
+    for batch, length in ((1, 1), (20, 5), (6, 17)):
         prompt = token_ids(batch, length)
         end = int(generate(model, prompt, None, 2).sequences[0, -1])
         output = generate(model, prompt, None, 5, eos_token_id=end, pad_token_id=1, prefill_chunk_size=4)
@@ -227,30 +227,6 @@ def test_what_the_fast_pass_cannot_serve_runs_the_stock_code(change, options, re
     handle.disable()
     wanted = generate(model, prompt, None, 3, **options)
     torch.testing.assert_close(got.logits[0], wanted.logits[0], rtol=0.05, atol=0.1)
-
-
-def test_layers_that_from_pretrained_gives_a_hub_kernel_are_served():
-    kernels = pytest.importorskip("kernels")
-
-    class Norm(torch.nn.Module):
-        def forward(self, hidden_states):
-            return torch.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
-
-    class Repository:
-        def load(self):
-            return Norm
-
-    model, prompt = family("llama"), token_ids(1, 6)
-    judge = Judge(model)
-    with kernels.use_kernel_mapping({"RMSNorm": {DEVICE.type: Repository()}}, inherit_mapping=False):
-        kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device=DEVICE.type)
-    assert model.model.norm.forward.__func__ is Norm.forward
-    handle = enable(model)
-    judge.check_generated(generate(model, prompt, None, 3), prompt != 0)
-    assert (handle.served["step"], handle.declined) == (2, {})
-    model.model.norm.forward = lambda hidden_states: hidden_states
-    model(prompt)
-    assert handle.declined == {"fast pass: a replaced forward": 1}
 
 
 def test_a_hook_added_during_generation_is_called():

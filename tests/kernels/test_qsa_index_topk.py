@@ -108,6 +108,14 @@ def test_every_size_of_selection(capacity):
     assert row_fault(run(arguments)[-1], scores) is None
 
 
+@pytest.mark.gpu
+def test_long_rows_among_short_ones_in_several_pools():
+    lengths = [(0, 513, 700, 1025, 90)[row % 5] for row in range(150)]
+    lengths[0], lengths[127], lengths[149] = 16000, 9001, 16384
+    arguments = inputs(*lengths, width=1024)
+    assert torch.equal(run(arguments), expected(arguments))
+
+
 def test_the_check_takes_any_order_and_rejects_bf16_scores_a_repeat_and_a_lost_block():
     arguments = inputs_of(QSA_INDEX, batch_size=1, max_pages=500, num_pages=501)
     scores = reference.row_scores(arguments["q"][0], arguments["k_cache"], arguments["page_table"][0], 8000)

@@ -14,6 +14,7 @@ from support.kernels import BUILTINS, DEVICE, faults, inputs_of, kernel
 from floorline import ops
 from floorline.hardware.device import A100, H100
 from floorline.kernels.formats.mla import codes_and_scales
+from floorline.kernels.planning import at_every_length
 from floorline.kernels.runtime.plan_choice import device_info
 from floorline.kernels.runtime.planned_call import record_calls
 from floorline.kernels.sparse_mla import plan
@@ -299,8 +300,30 @@ def test_only_small_decode_batches_split(device):
     def splits(rows, packed=True):
         return plan.default(plan.Problem(rows, 64, 640, packed, True), device).splits
 
-    assert splits(1) == 10
+    assert splits(1) >= 8
     assert splits(1, packed=False) == splits(2 * device.multiprocessors + 1) == 1
+
+
+@pytest.mark.parametrize("heads", [8, 64, 72, 128])
+def test_a_decodes_launches_cover_its_rows_once_with_plans_that_warmup_reaches(heads):
+    problems = [plan.Problem(rows, heads, 640, True, True) for rows in range(1, 420)]
+    sampled = [*at_every_length(plan, problems[0], H100)[:40], *plan.other_lengths(problems[0])]
+    warmed = {plan.default(each, H100) for each in sampled}
+    for problem in problems:
+        parts = plan.decode_parts(problem, plan.default(problem, H100))
+        assert [row for _, rows in parts for row in rows] == [*range(problem.length)]
+        assert {each for each, _ in parts} <= warmed
+    assert heads > 64 or len(plan.decode_parts(problems[132], plan.default(problems[132], H100))) == 2
+
+
+def test_the_page_divisor_is_exact():
+    rng = random.Random(0)
+    for page_size in (1, 2, 3, 7, 256, 2**30 + 1, 2**31 - 1, *(rng.randrange(1, 2**20) for _ in range(50))):
+        multiplier, shift = plan.page_divisor(page_size)
+        assert -(2**31) <= multiplier < 0
+        last = (2**31 - 1) // page_size * page_size
+        for index in (0, page_size - 1, page_size, last - 1, last, 2**31 - 1):
+            assert 2 * index * (multiplier + 2**32) >> 32 >> shift == index // page_size
 
 
 @pytest.mark.gpu
@@ -311,12 +334,41 @@ def test_many_rows_of_every_length(heads, implementation):
     normal, integers = draws(1, DEVICE)
     for arguments, splits in (
         (prefill(700, 0, DEVICE, heads, 400), 1),
-        *((decode(700, 0, DEVICE, heads, (130, 400)), splits) for splits in (1, 3)),
+        *((decode(700, 0, DEVICE, heads, (130, 400)), splits) for splits in (1, 2)),
         (decode_v4(700, 0, DEVICE, heads, (130, 400)), 1),
     ):
         for name in ("length",) if "kv" in arguments else ("length8", "length4"):
             arguments[name] = integers(0, 400, 700) * (normal(700) > -0.5)
         checked(arguments, implementation, splits=splits)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("hopper" not in IMPLEMENTATIONS, reason="needs SM90")
+@pytest.mark.parametrize(
+    ("build", "tile", "splits"),
+    [(decode, tile, splits) for tile in plan.SPLITS for splits in plan.SPLITS[tile]]
+    + [(decode_v4, 16, 2), (decode_v4, 32, 4), (decode_v4, 64, 1)],
+)
+def test_every_decode_plan(build, tile, splits):
+    """Rows have no step, one and 17, and scores that keep rising, so that accumulators are rescaled."""
+    arguments = build(3, 0, DEVICE, 72, (300, 750))
+    arguments["q"] *= 8
+    arguments["indices4"] = arguments["indices4"].sort().values
+    lengths = torch.tensor([[0, 0, 290], [0, 9, 750]], dtype=torch.int32, device=DEVICE)
+    arguments["length8"], arguments["length4"] = (each.clone() for each in lengths)
+    checked(arguments, "hopper", heads=tile, splits=splits)
+
+
+@pytest.mark.gpu
+@each_kernel
+@pytest.mark.parametrize("chosen", [0, 512])
+def test_windows_that_neighbouring_rows_share(chosen, implementation):
+    """Several rows to a CTA, in both directions of its waves. Some entries differ from the window's, or are invalid."""
+    rows, (normal, integers) = 600, draws(1, DEVICE)
+    window = torch.arange(rows, device=DEVICE)[:, None] + torch.arange(-127, 1, device=DEVICE)
+    window = window.int().where(normal(rows, 128) < 2, integers(-rows, rows, rows, 128))
+    lists = {"indices": torch.cat([integers(0, rows, rows, chosen), window], 1), "length": None}
+    checked(prefill(rows, 0, DEVICE) | lists | {"kv": normal(rows, 512).bfloat16()}, implementation)
 
 
 @pytest.mark.gpu

@@ -70,7 +70,7 @@ def _field_names(kind: type) -> tuple[str, ...]:
 
 def describe(value: Any) -> str:
     """Spell a problem or a plan as `name=value ...`."""
-    return " ".join([f"{name}={getattr(value, name)}" for name in _field_names(value.__class__)])
+    return " ".join([f"{name}={getattr(value, name)}" for name in _field_names(type(value))])
 
 
 def problem_key(problem: Any) -> str:

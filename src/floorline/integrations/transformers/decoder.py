@@ -1,6 +1,5 @@
 """The families that have a fast pass, and a model of one as plain tuples of its own weights."""
 
-import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -130,16 +129,6 @@ def fingerprint(model: PreTrainedModel) -> list[Any]:
     return found
 
 
-def _has_stock_forward(module: nn.Module) -> bool:
-    """Return whether `forward` is its class's own, or a Hub kernel for it, as `from_pretrained` sets on a GPU."""
-    kind, state = type(module), vars(module)
-    is_hub_kernel = (
-        "_kernel_repo" in state and inspect.ismethod(own := state.get("forward")) and own.__name__ == "forward"
-    )
-    is_own = is_hub_kernel or not is_replaced(module, "forward")
-    return is_own and kind.forward.__module__ in (kind.__module__, nn.Module.__module__)
-
-
 def _require_stock(model: PreTrainedModel) -> None:
     """Decline a model whose modules do anything but what transformers wrote, since the fast pass calls none of them."""
     body, dtype, device = _body(model), model.lm_head.weight.dtype, model.lm_head.weight.device
@@ -153,7 +142,7 @@ def _require_stock(model: PreTrainedModel) -> None:
             raise Declined(f"adapters or other layers ({kind.__name__} of {kind.__module__.partition('.')[0]})")
         if next(_hooks(module), None) is not None:
             raise Declined("hooks")
-        if not _has_stock_forward(module):
+        if is_replaced(module, "forward") or kind.forward.__module__ not in (kind.__module__, nn.Module.__module__):
             raise Declined("a replaced forward")
         if module.training and getattr(module, "attention_dropout", 0):
             raise Declined("dropout")

@@ -10,6 +10,7 @@ from floorline import ops, step_ops
 from floorline.integrations.transformers.decoder import Decoder, Linear, Mlp, Norm
 from floorline.integrations.transformers.stores import DeltaStore, Int8Store, KVStore, Stores, Tokens
 
+MAX_FUSED_ROWS = 16  # past this, it costs more to normalise in each tile of weights than in a launch of its own
 _STEP: dict[str, Any] = {"constant_weights": True}  # a product fetches its weights while the kernel before ends
 
 
@@ -37,23 +38,7 @@ class PromptProducts:
         out.copy_(linear(normalize(x, norm), *layer))
 
 
-class BatchProducts(PromptProducts):
-    """The linear layers for a step of some dozens of tokens, through `gemm`, which is 4% faster there than cuBLAS."""
-
-    def normed(
-        self, x: Tensor, norm: Norm, layers: tuple[Linear, ...], keep: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
-        x = normalize(x, norm)
-        return tuple(ops.gemm(x, layer.weight, bias=layer.bias, **_STEP) for layer in layers)
-
-    def add(self, x: Tensor, layer: Linear, residual: Tensor) -> Tensor:
-        return ops.gemm(x, layer.weight, bias=layer.bias, residual=residual, out=residual, **_STEP)
-
-    def head(self, x: Tensor, norm: Norm, layer: Linear, out: Tensor) -> None:
-        ops.gemm(normalize(x, norm), layer.weight, bias=layer.bias, out=out)
-
-
-class StepProducts(BatchProducts):
+class StepProducts(PromptProducts):
     """The linear layers for a few tokens, each one launch with its norm, bias, gate or residual."""
 
     def normed(
@@ -70,15 +55,13 @@ class StepProducts(BatchProducts):
             x, mlp.gate.weight, mlp.up.weight, g=norm.weight, eps=norm.eps, weight_offset=norm.offset, **_STEP
         )
 
+    def add(self, x: Tensor, layer: Linear, residual: Tensor) -> Tensor:
+        return ops.gemm(x, layer.weight, bias=layer.bias, residual=residual, out=residual, **_STEP)
+
     def head(self, x: Tensor, norm: Norm, layer: Linear, out: Tensor) -> None:
         ops.rmsnorm_gemv(
             x, norm.weight, layer.weight, norm.eps, bias=layer.bias, weight_offset=norm.offset, out=out, **_STEP
         )
-
-
-def step_products(batch: int) -> PromptProducts:
-    """Choose a step's products. The fused ones read the weights again for each 16 tokens."""
-    return StepProducts() if batch <= 16 else BatchProducts() if batch <= 64 else PromptProducts()
 
 
 def embed(decoder: Decoder, ids: Tensor) -> Tensor:

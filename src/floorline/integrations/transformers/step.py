@@ -91,7 +91,7 @@ class Step:
 
     def run(self) -> None:
         decoder = self.stores.decoder
-        products = passes.step_products(len(self.ids))
+        products = passes.StepProducts() if len(self.ids) <= passes.MAX_FUSED_ROWS else passes.PromptProducts()
         for span in self._spans:
             span.seq_lens.add_(1)
         tokens = Tokens(*passes.rotary_angles(decoder, self.positions), is_step=True)

@@ -38,7 +38,7 @@ class Problem:
 class Plan:
     implementation: str
     keys: int  # that a program scores in a step
-    programs: int  # that score, at most, unless there are more rows
+    programs: int  # that score, at most, unless there are more rows; 0 means one for each step
 
 
 def max_tile(group: int) -> int:
@@ -54,7 +54,8 @@ def programs_per_row(problem: Problem, plan: Plan) -> int:
     """Count the programs that start on a row. The hopper kernel deals the later steps out by the live lengths."""
     if problem.capacity <= TOPK:
         return 0
-    return max(1, min(ceil_div(problem.capacity, plan.keys), plan.programs // max(1, problem.length)))
+    steps = ceil_div(problem.capacity, plan.keys)
+    return max(1, min(steps, plan.programs // max(1, problem.length))) if plan.programs else steps
 
 
 def score_stride(problem: Problem) -> int:
@@ -73,7 +74,8 @@ def default(problem: Problem, device: Device) -> Plan:
     if not (device.sm == (9, 0) and suits):
         return portable(problem, device)
     # Two waves: four gain 1% more on full tables, but cost 1.2 us where a wide table leaves most programs no work.
-    return Plan("hopper", 128, 8 * device.multiprocessors)
+    programs = 8 * device.multiprocessors
+    return Plan("hopper", 128, programs if problem.length * ceil_div(problem.capacity, 128) > programs else 0)
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:

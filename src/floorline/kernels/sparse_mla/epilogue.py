@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Finalising the softmax and merging split-KV partials, for Triton and Gluon kernels alike.
+"""Finalising the softmax, for Triton and Gluon kernels alike, and merging the portable kernel's split-KV partials.
 
 The workspace holds partials [rows, splits, heads, 512] in fp16, and then their stats [rows, splits, heads, 4] in fp32:
 the `Lse`, and a scale for each half of the channels, so that any magnitude keeps 11 bits. fp32 partials would
@@ -19,7 +19,16 @@ from floorline.kernels.parts.split_kv import load_split_lse, split_weight, store
 from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.runtime.tensor_meta import TensorMeta
-from floorline.kernels.sparse_mla.plan import HEAD_DIM, SPLIT_STATS, Args, Plan, PrefillArgs, Problem, row_ctas
+from floorline.kernels.sparse_mla.plan import (
+    HEAD_DIM,
+    SPLIT_STATS,
+    Args,
+    Plan,
+    PrefillArgs,
+    Problem,
+    row_ctas,
+    workspace_bytes,
+)
 
 DIM, HALF_DIM = tl.constexpr(HEAD_DIM), tl.constexpr(HEAD_DIM // 2)
 STATS = tl.constexpr(SPLIT_STATS)
@@ -58,7 +67,7 @@ def load_sink(params, head):
 
 
 @triton.jit
-def _finalize(row_max, row_sum, sink):
+def finalize(row_max, row_sum, sink):
     """Return the lse in base 2, without the sink; its term beside `row_max`; and the factor that normalises."""
     empty = row_sum == 0  # row_max is then -inf
     row_sum = tl.where(empty, 1.0, row_sum)
@@ -67,7 +76,7 @@ def _finalize(row_max, row_sum, sink):
 
 
 @triton.jit
-def _natural_lse(row_lse):
+def natural_lse(row_lse):
     return tl.where(row_lse == -math.inf, math.inf, row_lse * LN_2)
 
 
@@ -85,12 +94,12 @@ def _split_stats(params, row, head):
 @triton.jit
 def finalize_row(row_max, row_sum, max_logit, sink, row, head, params, DECODE: tl.constexpr):
     """Store a row's lse and largest scores, and return its normalising factor. A split leaves the sink to the merge."""
-    row_lse, log_sum, factor = _finalize(row_max, row_sum, tl.where(params.splits > 1, -math.inf, sink))
+    row_lse, log_sum, factor = finalize(row_max, row_sum, tl.where(params.splits > 1, -math.inf, sink))
     if DECODE and params.splits > 1:
         store_split_lse(_split_stats(params, row, head), Lse(row_max, log_sum), head < params.heads)
     else:
         lse = _as_fp32(params.lse) + row.to(tl.int64) * params.lse_stride
-        tl.store(lse + head, _natural_lse(row_lse), head < params.lse_heads)
+        tl.store(lse + head, natural_lse(row_lse), head < params.lse_heads)
     if not DECODE:
         max_logits = _as_fp32(params.max_logits) + row.to(tl.int64) * params.max_stride
         tl.store(max_logits + head, max_logit * LN_2, head < params.max_heads)
@@ -98,10 +107,10 @@ def finalize_row(row_max, row_sum, max_logit, sink, row, head, params, DECODE: t
 
 
 @triton.jit
-def scale_partial(acc, factor, row, head, params, FIRST_HALF: tl.constexpr):
+def scale_partial(acc, factor, row, head, params):
     """Return the factor that brings a split's `acc` into fp16's range, and store the scale of each half in `acc`."""
     amax = tl.maximum(tl.max(tl.abs(acc), 1), 2.0**-100)
-    for half in tl.static_range(FIRST_HALF, FIRST_HALF + acc.shape[1] // HALF_DIM):
+    for half in tl.static_range(2):
         tl.store(_split_stats(params, row, head) + 2 + half, amax * factor, head < params.heads)
     return 1 / amax
 
@@ -118,11 +127,11 @@ def merge_splits(out, out_stride, params, split, half_head, channel):
     sink = load_sink(params, head)
     row_max, shift, _ = update_max(-math.inf, tl.max(split_lse.row_max, 0)[None, :, :])
     weights = split_weight(split_lse, shift)
-    row_lse, _, factor = _finalize(row_max, tl.sum(weights, 0)[None, :, :], sink)
+    row_lse, _, factor = finalize(row_max, tl.sum(weights, 0)[None, :, :], sink)
     merged = tl.sum(partials.to(tl.float32) * (weights * scales), 0)[None, :, :] * factor
     tl.store(out + row * out_stride + half_head * HALF_DIM + channel, merged, head < heads)
     lse = _as_fp32(params.lse) + row * params.lse_stride
-    tl.store(lse + head, _natural_lse(row_lse), (head < params.lse_heads) & (half == 0))
+    tl.store(lse + head, natural_lse(row_lse), (head < params.lse_heads) & (half == 0))
 
 
 def launch_params(problem: Problem, plan: Plan, args: Args) -> Params:
@@ -131,7 +140,7 @@ def launch_params(problem: Problem, plan: Plan, args: Args) -> Params:
 
     sink, _, sink_heads = per_head(args.sink)
     outputs = (*per_head(args.lse), *per_head(args.max_logits if isinstance(args, PrefillArgs) else None))
-    workspace = args.workspace if plan.splits > 1 else replace(args.q, dtype=torch.uint8)
+    workspace = args.workspace if workspace_bytes(problem, plan) else replace(args.q, dtype=torch.uint8)
     sizes = (problem.length, problem.heads, row_ctas(problem, plan), plan.splits)
     return Params(*sizes, sink, sink_heads, *outputs, workspace)
 

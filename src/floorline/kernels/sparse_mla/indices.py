@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from floorline.kernels.formats import mla
-from floorline.kernels.parts.softmax import split_range
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 from floorline.kernels.sparse_mla.plan import DecodeArgs
 
@@ -63,11 +62,14 @@ def load_lengths(lists, row):
 
 
 @triton.jit
-def step_range(lists, lengths, splits, KEYS: tl.constexpr):
+def step_range(lists, lengths, split, splits, KEYS: tl.constexpr):
     """Return this split's first step and the one after its last. It has at least one, which may hold no entry."""
     first, end = lengths[0] * 0, (lengths[0] + KEYS - 1) // KEYS + (lengths[1] + KEYS - 1) // KEYS
     if len(lists) > 1:
-        first, end = split_range(0, end, tl.program_id(2), splits, 1)
+        each = tl.maximum(end // splits, 1)
+        shorter = splits - tl.maximum(end - each * splits, 0)  # the first splits, whose format takes longer
+        first = split * each + tl.maximum(split - shorter, 0)
+        end = first + each + (split >= shorter)
     return first, tl.maximum(end, first + 1)
 
 
@@ -77,15 +79,22 @@ def in_first_list(lengths, step, KEYS: tl.constexpr):
 
 
 @triton.jit
-def load_indices(lists, row, rows, lengths, step, key, KEYS: tl.constexpr):
-    """Return a step's indices, with -1 for those past the length. `key` counts from 0 to KEYS."""
+def index_addresses(lists, row, lengths, step, key, KEYS: tl.constexpr):
+    """Return where a step's indices are, and which of them lie within the length. `key` counts from 0 to KEYS."""
     start, length = lists[0].indices + row.to(tl.int64) * lists[0].stride, lengths[0]
     if len(lists) > 1:
         first = in_first_list(lengths, step, KEYS)
         start = tl.where(first, start, lists[1].indices + row.to(tl.int64) * lists[1].stride)
         step, length = tl.where(first, step, step - (length + KEYS - 1) // KEYS), tl.where(first, length, lengths[1])
     position = step * KEYS + key
-    return tl.load(start + position, (position < length) & (row < rows), -1)
+    return start + position, position < length
+
+
+@triton.jit
+def load_indices(lists, row, lengths, step, key, KEYS: tl.constexpr):
+    """Return a step's indices, with -1 for those past the length."""
+    addresses, listed = index_addresses(lists, row, lengths, step, key, KEYS)
+    return tl.load(addresses, listed, -1)
 
 
 @triton.jit
@@ -94,9 +103,8 @@ def is_valid(index, tokens):
 
 
 @triton.jit
-def token_addresses(cache, index, ALIGN: tl.constexpr):
-    """Return the addresses of tokens' codes and of their scales."""
-    page = index.to(tl.uint32) // cache.page_size.to(tl.uint32)
+def slot_addresses(cache, index, page, ALIGN: tl.constexpr):
+    """Return the addresses of tokens' codes and of their scales. `page` is `index` over the page size, unsigned."""
     slot = index.to(tl.uint32) - page * cache.page_size.to(tl.uint32)
     start, slot = page.to(tl.int64) * cache.page_stride, slot.to(tl.int64)
     codes = cache.base + (start + slot * cache.code_stride) * ALIGN

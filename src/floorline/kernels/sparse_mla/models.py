@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from floorline.kernels.sparse_mla.spec import BUILTINS, DECODE_V4, chunk, step
+from floorline.kernels.spec_types import Builtin
 
 _DECODE, _, _PREFILL = BUILTINS
 
@@ -21,13 +22,14 @@ _V41 = tuple(
     for heads in (64, 16)
 )
 _V4 = tuple(
-    replace(
-        _DECODE,
-        name=f"mixed_mla_decode_v4_h{heads}",
-        description=f"A decode step of DeepSeek-V4 with {heads} heads, over caches of 584 bytes a token.",
-        signature=DECODE_V4,
-        constants={**_DECODE.constants, "num_heads": heads, "token_bytes8": 584, "token_bytes4": 584},
-        workloads=[step(rows, 256) for rows in batches],
+    Builtin(
+        f"mixed_mla_decode_v4_h{heads}",
+        f"A decode step of DeepSeek-V4 with {heads} heads, over caches of 584 bytes a token.",
+        DECODE_V4,
+        {**_DECODE.constants, "num_heads": heads, "token_bytes8": 584, "token_bytes4": 584},
+        [step(rows, 256) for rows in batches],
+        published=False,
+        miniature=_DECODE.miniature,
     )
     for heads, batches in ((64, (1, 8, 32, 96, 384)), (16, (96,)))
 )

@@ -89,7 +89,7 @@ def mixed_mla_decode(
         layout: of both caches' pages, "interleaved" or "split". V4's format needs "split".
         return_lse: also return the scores' natural log-sum-exp, without the sink: [B, H] fp32.
         out: `out`, or `(out, lse)`, to write into. Only their first dimension may be strided.
-        workspace: uint8 scratch memory, in place of allocating it. Small batches use some to split their keys.
+        workspace: uint8 scratch memory, in place of allocating it. The portable kernel's small batches use some.
 
     A row with no valid entry gets zeros and an `lse` of +inf.
     """
@@ -148,7 +148,6 @@ def _problem(args: Args, caches: list[TensorMeta], lists: list[TensorMeta], *sta
     strided = [(meta, meta.strides[:2]) for meta in (args.q, args.output)] + [(c, c.strides[:1]) for c in caches]
     misaligned = any(meta.misalignment or any(s * meta.dtype.itemsize % 16 for s in each) for meta, each in strided)
     aligned = all(args.q.strides) and not misaligned  # TMA takes no stride of 0
-    aligned = aligned and caches[0].shape[-1] != V4_BYTES  # the Gluon kernel lacks that format
     rows, heads, _ = args.q.shape
     keys = sum(ceil_div(indices.shape[1], plan.TILE) * plan.TILE for indices in lists)
     return plan.Problem(rows, heads, keys, len(lists) > 1, aligned)

@@ -34,10 +34,11 @@ def _flash_prefill(inputs: Inputs) -> Prepared:
     return Prepared(call, finish=operator.itemgetter(0, 2, 1))  # it returns out, max_logits, lse
 
 
-def _padded_pages(pages: int, page_size: int, device: torch.device) -> Tensor:
-    """Allocate a cache in V4's format whose pages lie a whole number of tokens' codes apart, as FlashMLA needs."""
+def _padded_like(cache: Tensor) -> Tensor:
+    """Allocate as many slots in V4's format, in pages a whole number of tokens' codes apart, as FlashMLA needs."""
+    pages, page_size, _ = cache.shape
     size, unit = page_size * V4_BYTES, CODE_BYTES[V4_BYTES]
-    padded = torch.zeros(pages, ceil_div(size, unit) * unit, dtype=torch.uint8, device=device)
+    padded = cache.new_zeros(pages, ceil_div(size, unit) * unit)
     return padded[:, :size].unflatten(1, (page_size, V4_BYTES))
 
 
@@ -53,7 +54,7 @@ def _copy_as_v4(cache: Tensor, indices: Tensor, copy: Tensor) -> None:
 def _flash_decode(inputs: Inputs) -> Prepared:
     """Run FlashMLA on copies of both caches. They are made when the inputs change, and not between timed calls."""
     given, inputs, schedule = inputs, with_unsigned_bytes(inputs), [None, None]
-    copies = {bits: _padded_pages(*inputs[f"cache{bits}"].shape[:2], inputs["q"].device) for bits in (8, 4)}
+    copies = {bits: _padded_like(inputs[f"cache{bits}"]) for bits in (8, 4)}
     views = {bits: copy.view(torch.float8_e4m3fn).unflatten(2, (1, V4_BYTES)) for bits, copy in copies.items()}
     first = (inputs["q"][:, None], views[8], inputs["indices8"][:, None], None, inputs.get("sink"))
     second = (views[4], inputs["indices4"][:, None], None, HEAD_DIM, inputs.get("sm_scale", HEAD_DIM**-0.5))

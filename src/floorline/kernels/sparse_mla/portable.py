@@ -38,8 +38,8 @@ from floorline.kernels.sparse_mla.indices import (
     is_valid,
     load_indices,
     load_lengths,
+    slot_addresses,
     step_range,
-    token_addresses,
 )
 from floorline.kernels.sparse_mla.plan import Args, DecodeArgs, Plan, Problem, head_tiles
 
@@ -48,7 +48,7 @@ from floorline.kernels.sparse_mla.plan import Args, DecodeArgs, Plan, Problem, h
 def _load_dequantized(cache, index, valid, FORMAT: tl.constexpr, ALIGN: tl.constexpr):
     GROUPS: tl.constexpr = 16 if FORMAT == FP8 else 32 if FORMAT == FP4 else 8
     BYTES: tl.constexpr = (DIM // 2 if FORMAT == FP4 else DIM) // GROUPS
-    code_start, scale_start = token_addresses(cache, index, ALIGN)
+    code_start, scale_start = slot_addresses(cache, index, index.to(tl.uint32) // cache.page_size.to(tl.uint32), ALIGN)
     group, valid = tl.arange(0, GROUPS)[None, :, None], valid[:, None, None]
     codes = tl.load(code_start[:, None, None] + group * BYTES + tl.arange(0, BYTES), valid, 0)
     scales = tl.load(scale_start[:, None, None] + group, valid, 0)
@@ -73,9 +73,9 @@ def _attend(q, out, out_stride, kv, kv_stride, cache8, cache4, lists, scale, par
     row_max, row_sum = tl.full((HEADS,), -math.inf, tl.float32), tl.zeros((HEADS,), tl.float32)
     acc = tl.zeros((HEADS, DIM), tl.float32)
     lengths = load_lengths(lists, row)
-    first, end = step_range(lists, lengths, params.splits, KEYS)
+    first, end = step_range(lists, lengths, tl.program_id(2), params.splits, KEYS)
     for step in range(first, end):
-        index = load_indices(lists, row, params.rows, lengths, step, tl.arange(0, KEYS), KEYS)
+        index = load_indices(lists, row, lengths, step, tl.arange(0, KEYS), KEYS)
         valid = is_valid(index, lists[0].tokens)
         if len(lists) == 1:
             keys = tl.load(kv + index[:, None].to(tl.int64) * kv_stride + channel, valid[:, None], 0)
@@ -95,7 +95,7 @@ def _attend(q, out, out_stride, kv, kv_stride, cache8, cache4, lists, scale, par
     else:
         partial = (row.to(tl.int64) * params.splits + tl.program_id(2)) * params.heads + head[:, None]
         target = params.workspace.to(tl.pointer_type(tl.float16)) + partial * DIM + channel
-        tl.store(target, acc * scale_partial(acc, factor, row, head, params, 0)[:, None], mask)
+        tl.store(target, acc * scale_partial(acc, factor, row, head, params)[:, None], mask)
 
 
 @triton.jit(do_not_specialize=[*PREFILL_VARYING, *PARAMS_VARYING])

@@ -10,7 +10,7 @@ from floorline.kernels.runtime.launch import Launch
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     group, per_row = group_size(problem), programs_per_row(problem, plan)
     assert group
-    score = (*score_arguments(problem, args), plan.keys, group, max_tile(group), per_row * plan.keys < problem.capacity)
+    score = (*score_arguments(problem, args), plan.keys, group, max_tile(group), plan.programs > 0)
     select = (*select_arguments(problem, args), group, max_tile(group))
     select_options = {"num_warps": 16, "maxnreg": 128, "launch_pdl": per_row > 0}
     return [

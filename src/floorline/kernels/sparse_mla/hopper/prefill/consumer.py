@@ -30,17 +30,23 @@ from floorline.kernels.runtime.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from floorline.kernels.sparse_mla.epilogue import HALF_DIM, finalize_row, load_sink, scale_partial
-from floorline.kernels.sparse_mla.hopper.pipeline import TILE, read_step, stage_at, sync_and_arrive, wait_stage
+from floorline.kernels.sparse_mla.epilogue import HALF_DIM, finalize_row, load_sink
+from floorline.kernels.sparse_mla.hopper.prefill.pipeline import (
+    TILE,
+    first_row,
+    is_last_step,
+    next_row,
+    stage_at,
+    sync_and_arrive,
+    wait_stage,
+)
 
 P_READY, QK_ISSUED, O_READY = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)  # named barriers, above Triton's own
 CONSUMERS = gl.constexpr(256)  # the threads that meet at them
 ALPHA, FACTOR, SINK = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # rows of `smem.per_head`
 SCORES = gl.constexpr(mma_layout(TILE.value))
-# N of decode's PV wgmma. ptxas refuses 256 in a kernel of four warpgroups, which starts with 128 registers a thread.
-DECODE_N = gl.constexpr(128)
-BY_HEAD = gl.constexpr(gl.SliceLayout(1, mma_layout(DECODE_N.value)))
-O_TILES = gl.constexpr(3)  # staging tiles of 64 channels, that prefill has room for beside KV
+BY_HEAD = gl.constexpr(gl.SliceLayout(1, mma_layout(HALF_DIM.value)))
+O_TILES = gl.constexpr(3)  # staging tiles of 64 channels, that have room beside KV
 
 
 class Softmax(NamedTuple):
@@ -55,11 +61,11 @@ def _as_box(tile):
 
 
 @jit
-def load_q(q_desc, smem, row, rows):
-    mbarrier.expect(smem.q_full, 2 * q_desc.block_type.nbytes, pred=row < rows)
+def load_q(q_desc, smem, row):
+    mbarrier.expect(smem.q_full, 2 * q_desc.block_type.nbytes, pred=row >= 0)
     for half in gl.static_range(2):
         corner = [row, gl.program_id(1) * TILE, half * HALF_DIM]
-        tma_load(q_desc, corner, smem.q_full, _as_box(smem.q.index(half)), pred=row < rows)
+        tma_load(q_desc, corner, smem.q_full, _as_box(smem.q.index(half)), pred=row >= 0)
 
 
 @jit
@@ -88,14 +94,17 @@ def _issue_qk(scores, smem, kv_count, HALF: gl.constexpr):
 
 
 @jit
-def _softmax(qk, state, q_desc, smem, kv_count, row, params, scale):
-    """Wait for a step's QK, and return probs, alpha, the new state, and whether the step is its row's last."""
+def _softmax(qk, state, q_desc, smem, kv_count, following, scale):
+    """Wait for a step's QK, and return probs, alpha, the new state, and whether the step is its row's last.
+
+    After a row's last QK, start loading the Q of the row `following`.
+    """
     mask = smem.mask.index(kv_count & 3).load(gl.SliceLayout(0, SCORES))
-    last, _fp8 = read_step(smem, kv_count)
+    last = is_last_step(smem, kv_count)
     scores = warpgroup_mma_wait(0, deps=[qk])
     if last:
         barrier()
-        load_q(q_desc, smem, row + params.ctas, params.rows)
+        load_q(q_desc, smem, following)
     scores = scores * scale + mask[None, :]
     probs, row_max, row_sum, alpha = prescaled_softmax_step(scores, state.row_max, state.row_sum)
     return probs, alpha, Softmax(row_max, row_sum, gl.maximum(state.max_logit, gl.max(scores, 1))), last
@@ -111,40 +120,23 @@ def _issue_left_pv(acc, probs, alpha, smem, kv_count):
 
 
 @jit
-def _stage_output(acc, factor, smem, kv_count, row, params, DECODE: gl.constexpr, HALF: gl.constexpr):
-    """Put a half of O, or of a split's partial, where the row's last KV was."""
-    if DECODE and params.splits > 1:
-        factor = scale_partial(acc, factor, row, _heads(), params, HALF)
-    acc = _scale_rows(acc, factor)
-    barrier()
-    if DECODE and params.splits > 1:
-        stage_at(smem.kv, kv_count, HALF).store(acc.to(gl.float16).to(gl.bfloat16, bitcast=True))
-        # Or the compiler joins the branches before their stores, which takes 70 more instructions.
-        gl.inline_asm_elementwise("// $0", "=r", [], gl.int32, is_pure=False, pack=1)
-    else:
-        stage_at(smem.kv, kv_count, HALF).store(acc.to(gl.bfloat16))
-    fence_async_shared()
-
-
-@jit
-def consume_left(q_desc, smem, params, scale, KV_DESCALE: gl.constexpr, DECODE: gl.constexpr):
-    """Run QK, the softmax and the left half of PV. KV in shared memory is 1 / KV_DESCALE of its value.
+def consume_left(q_desc, smem, params, scale):
+    """Run QK, the softmax and the left half of PV.
 
     A PV and the next QK share an iteration, because ptxas serialises all wgmma if a partial wait is for one from the
     iteration before.
     """
-    PV_N: gl.constexpr = DECODE_N if DECODE else HALF_DIM
     smem.per_head.index(SINK).store(load_sink(params, _heads()))
-    scale, kv_count, q_phase = scale * KV_DESCALE, 0, 0
+    row, kv_count, q_phase = first_row(params), 0, 0
     no_scores = gl.zeros([TILE, TILE], gl.float32, SCORES)
-    for row in tl.range(gl.program_id(0), params.rows, params.ctas, disable_licm=True):
+    while tl.condition(row >= 0, disable_licm=True):
         _, row_max, row_sum = init_softmax(HALF_DIM, TILE, -math.inf)
-        state = Softmax(row_max, row_sum, row_max)
+        state, following = Softmax(row_max, row_sum, row_max), next_row(row, q_phase, params)
         mbarrier.wait(smem.q_full, q_phase)
         qk = _issue_qk(_issue_qk(no_scores, smem, kv_count, 0), smem, kv_count, 1)
-        probs32, alpha, state, last = _softmax(qk, state, q_desc, smem, kv_count, row, params, scale)
-        probs, alpha = as_operand_a(probs32, gl.bfloat16, PV_N), gl.full_like(alpha, 1.0)
-        acc = gl.zeros([TILE, HALF_DIM], gl.float32, mma_layout(PV_N))
+        probs32, alpha, state, last = _softmax(qk, state, q_desc, smem, kv_count, following, scale)
+        probs, alpha = as_operand_a(probs32, gl.bfloat16, HALF_DIM), gl.full_like(alpha, 1.0)
+        acc = gl.zeros([TILE, HALF_DIM], gl.float32, mma_layout(HALF_DIM))
         while not last:
             pv = _issue_left_pv(acc, probs, alpha, smem, kv_count)
             kv_count += 1
@@ -153,29 +145,32 @@ def consume_left(q_desc, smem, params, scale, KV_DESCALE: gl.constexpr, DECODE: 
             sync_and_arrive(stage_at(smem.empty, kv_count - 1, 0))
             qk = _issue_qk(qk, smem, kv_count, 1)
             named_barrier_arrive(QK_ISSUED, CONSUMERS)
-            probs32, alpha, state, last = _softmax(qk, state, q_desc, smem, kv_count, row, params, scale)
-            probs, acc = as_operand_a(probs32, gl.bfloat16, PV_N), rescale_acc(acc, alpha)
+            probs32, alpha, state, last = _softmax(qk, state, q_desc, smem, kv_count, following, scale)
+            probs, acc = as_operand_a(probs32, gl.bfloat16, HALF_DIM), rescale_acc(acc, alpha)
 
         pv = _issue_left_pv(acc, probs, alpha, smem, kv_count)
         row_max, row_sum = _by_head(state.row_max), _by_head(gl.sum(state.row_sum, 1))
         max_logit, sink = _by_head(state.max_logit), smem.per_head.index(SINK).load(BY_HEAD)
-        factor = finalize_row(row_max, row_sum, max_logit, sink, row, _heads(), params, DECODE) * KV_DESCALE
+        factor = finalize_row(row_max, row_sum, max_logit, sink, row, _heads(), params, False)
         smem.per_head.index(FACTOR).store(factor)
         named_barrier_arrive(QK_ISSUED, CONSUMERS)
         acc, _probs = warpgroup_mma_wait(0, deps=[pv, probs])
-        _stage_output(acc, factor, smem, kv_count, row, params, DECODE, 0)
+        acc = _scale_rows(acc, factor)
+        barrier()
+        stage_at(smem.kv, kv_count, 0).store(acc.to(gl.bfloat16))  # where the row's last KV was
+        fence_async_shared()
         named_barrier_arrive(O_READY, CONSUMERS)
-        kv_count, q_phase = kv_count + 1, q_phase ^ 1
+        row, kv_count, q_phase = following, kv_count + 1, q_phase ^ 1
 
 
 @jit
-def _right_pv(smem, kv_count, PV_N: gl.constexpr):
+def _right_pv(smem, kv_count):
     """Return a row's right accumulator, its normalising factor, and the last step's count. That stage is still held."""
-    acc, last = gl.zeros([TILE, HALF_DIM], gl.float32, mma_layout(PV_N)), False
+    acc, last = gl.zeros([TILE, HALF_DIM], gl.float32, mma_layout(HALF_DIM)), False
     while not last:
         named_barrier_sync(P_READY, CONSUMERS)
         acc = rescale_acc(acc, smem.per_head.index(ALPHA).load(BY_HEAD))
-        last, _fp8 = read_step(smem, kv_count)
+        last = is_last_step(smem, kv_count)
         fence_async_shared()
         named_barrier_sync(QK_ISSUED, CONSUMERS)
         pv = warpgroup_mma(smem.probs, stage_at(smem.kv, kv_count, 1), acc, is_async=True)
@@ -186,29 +181,12 @@ def _right_pv(smem, kv_count, PV_N: gl.constexpr):
 
 
 @jit
-def decode_right(o_desc, smem, params):
-    """Run the right half of PV, and store both halves of O from the row's last KV stage."""
-    kv_count = 0
-    for row in tl.range(gl.program_id(0), params.rows, params.ctas, disable_licm=True):
-        acc, factor, kv_count = _right_pv(smem, kv_count, DECODE_N)
-        _stage_output(acc, factor, smem, kv_count, row, params, True, 1)
-        named_barrier_sync(O_READY, CONSUMERS)
-        for half in gl.static_range(2):
-            corner = [row * params.splits + gl.program_id(2), gl.program_id(1) * TILE, half * HALF_DIM]
-            tma_store(o_desc, corner, _as_box(stage_at(smem.kv, kv_count, half)))
-        for half in gl.static_range(2):
-            tma_store_wait(1 - half)
-            sync_and_arrive(stage_at(smem.empty, kv_count, half))
-        kv_count += 1
-
-
-@jit
-def prefill_right(o_desc, o_tile_desc, o_tiles, smem, params):
+def consume_right(o_desc, o_tile_desc, o_tiles, smem, params):
     """Run the right half of PV, and store it through `o_tiles`. O takes 3,000 cycles to leave an SM, and the next row's
     KV then waits only for the left half."""
-    kv_count = 0
-    for row in tl.range(gl.program_id(0), params.rows, params.ctas, disable_licm=True):
-        acc, factor, kv_count = _right_pv(smem, kv_count, HALF_DIM)
+    row, odd, kv_count = first_row(params), 0, 0
+    while tl.condition(row >= 0, disable_licm=True):
+        acc, factor, kv_count = _right_pv(smem, kv_count)
         head = gl.program_id(1) * TILE
         named_barrier_sync(O_READY, CONSUMERS)
         tma_store_wait(0)
@@ -229,5 +207,5 @@ def prefill_right(o_desc, o_tile_desc, o_tiles, smem, params):
                 fence_async_shared()
                 barrier()
             tma_store(o_tile_desc, [row, head, HALF_DIM + i * TILE], _as_box(o_tiles.index(i % O_TILES)))
-        kv_count += 1
+        row, odd, kv_count = next_row(row, odd, params), odd ^ 1, kv_count + 1
     tma_store_wait(0)
