@@ -76,3 +76,9 @@ def tma_load(address, tensor_map, row, column, barrier, pred):
     FORM: gl.constexpr = "@$6 cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = [address, tensor_map, column, row, barrier, pred]
     _asm(FORM + " [$1], [$2, {$3, $4}], [$5]; // $0", "=r,r,l,r,r,r,b", operands)
+
+
+@jit
+def fence_mbarrier_init():
+    """Let a relaxed `cluster_arrive` publish the mbarriers that this thread has initialised."""
+    _asm("fence.mbarrier_init.release.cluster; // $0", "=r", [])
