@@ -274,7 +274,7 @@ def test_warmup_checks_its_arguments():
 
 def test_a_plan_is_shown_by_its_fields():
     call = planned(A100, lambda: ops.rmsnorm(BIG, BIG[0]))
-    assert dataclasses.asdict(call.plan) == {"rows": 1, "block": 4096, "warps": 8, "early_weight": True}
+    assert dataclasses.asdict(call.plan) == {"rows": 1, "block": 4096, "warps": 8, "early_weight": True, "pdl": False}
 
 
 @triton.jit
