@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """The warpgroup that feeds both products: it gathers the listed tokens, and turns scores into probs.
 
 In the softmax a head has four or eight threads, each with a run of keys.

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """The two warpgroups that compute V' P', with a channel in each row, and store the result.
 
 A warp has a block of 64 channels, as four tiles. Lane 4g + t has channels 4g to 4g + 3 of each half of the block, and

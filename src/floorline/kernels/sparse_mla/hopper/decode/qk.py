@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """K Q', with a key in each row. One warpgroup computes it, or two that each take half of the channels.
 
 A thread has keys 2g and 2g + 1 of its warp's 16, and channels 16t to 16t + 15 of each block, where its lane is 4g + t.

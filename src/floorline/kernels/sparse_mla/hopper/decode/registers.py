@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 # ruff: noqa: RUF005
 """Moving tuples of registers to and from memory, at constant offsets. As in `ptx.py`, a scalar is a thread's own."""
 

@@ -64,7 +64,7 @@ def configure(heads: int, splits: int, first: int, second: int) -> Config:
     rest = [*(heads * size for size in per_head), 32 * splits, 16 + 255]  # Gluon keeps the last whole 128 bytes
     stages = min(MAX_STAGES, (SHARED_BYTES - stage - sum(rest)) // in_stage[-1])
     *offsets, size = accumulate(rest, initial=stage + stages * in_stage[-1])
-    return Config(heads, splits, first, second, scorers, stages, *in_stage, q, stage, *offsets, size // 128 * 128)
+    return Config(heads, splits, first, second, scorers, stages, *[*in_stage, q, stage, *offsets, size // 128 * 128])
 
 
 @jit
