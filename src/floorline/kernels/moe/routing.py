@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment,misc,var-annotated"
 """The ends of the layer, for both implementations: sorting the pairs by expert, and each token's weighted sum."""
 
 import triton

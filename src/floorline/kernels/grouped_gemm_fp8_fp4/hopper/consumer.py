@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment,misc,var-annotated"
 """A warpgroup that dequantises 128 rows of weights in registers and multiplies them with a tile's activations.
 
 The weights are wgmma's 64-row operand A, twice, so the tile's rows can be any multiple of 8. A thread has four rows of

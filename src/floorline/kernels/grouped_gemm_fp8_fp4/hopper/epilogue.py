@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment,misc,var-annotated"
 """Adding the bias to a tile's sums, applying the activation if there is one, and storing them from registers."""
 
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper import fp4

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment,misc,var-annotated"
 """The three warps that fill the stages. TMA brings the weights, and tall tiles of sorted activations. `cp.async` brings
 what it cannot: scales, whose rows are not aligned, and activations that are gathered or few."""
 

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment,misc,var-annotated"
 """The layer for a few tokens: two kernels of matrix-vector products, with no sort and no separate sum.
 
 A CTA has eight units of one pair, or eight columns of one token. Its warps share out jobs, each of which is eight rows
