@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -16,6 +17,7 @@ from floorline.hardware.device import A100, H100
 from floorline.kernels.gemm import plan, reference, tiling
 from floorline.kernels.gemm.cost import Tile
 from floorline.kernels.gemm.hopper.schedule import Schedule, schedule, work_at
+from floorline.kernels.gemm.matrices import matrices
 from floorline.kernels.runtime import interpreter
 from floorline.kernels.runtime.plan_choice import device_info
 from floorline.kernels.runtime.planned_call import record_calls
@@ -278,3 +280,10 @@ def test_leading_dimensions_as_in_linear(view):
 def test_bad_calls(call, message):
     with pytest.raises(ValueError, match=message):
         call(integers(12, 8, torch.float16, 1).view(3, 4, 8), integers(8, 8, torch.float16, 2))
+
+
+def test_one_row_has_the_strides_of_several():
+    """Triton compiles for each stride's divisibility, so another would miss what a warm-up compiled."""
+    a, b = (torch.empty(rows, 328, dtype=torch.float16, device="meta") for rows in (2, 200))
+    one, two = (matrices(record_calls(functools.partial(ops.gemm, rows, b))[0].args) for rows in (a[:1], a))
+    assert (one.A.strides, one.C.strides) == (two.A.strides, two.C.strides) == ((328, 1), (200, 1))

@@ -11,6 +11,7 @@ from support.kernels import DEVICE, faults, generator, inputs_of, kernel
 from floorline import ops
 from floorline.hardware.device import H100
 from floorline.kernels.rmsnorm import plan, reference
+from floorline.kernels.runtime.plan_choice import device_info
 from floorline.measure.compare import same_bits
 
 BOTH = pytest.mark.parametrize("running", [lambda: ops.use("reference"), kernel], ids=["reference", "kernel"])
@@ -42,7 +43,7 @@ def test_any_width_dtype_and_plan(seed):
     )
     weight, residual = normal(width, dtype=pick([x.dtype, torch.float32])), pick([None, x.flip(0, 1) / 2])
     chosen = pick(plan.candidates(plan.Problem(rows, width, x.itemsize, residual is not None), H100))
-    with kernel(dataclasses.replace(chosen, pdl=False)):
+    with kernel(dataclasses.replace(chosen, pdl=DEVICE.type == "cpu" or device_info(DEVICE).sm >= (9, 0))):
         got = ops.rmsnorm(x, weight, residual=residual)
     wanted = in_fp64(x if residual is None else x.double() + residual.double(), weight)
     # One rounding of the result, and no more.

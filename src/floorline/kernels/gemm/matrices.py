@@ -22,7 +22,8 @@ def _as_matrix(meta: TensorMeta) -> TensorMeta:
     axes = [axis for axis, size in enumerate(leading) if size > 1] if all(meta.shape) else []
     if any(meta.strides[outer] != meta.strides[inner] * leading[inner] for outer, inner in itertools.pairwise(axes)):
         raise ValueError(f"{meta.name}: rows must be evenly spaced, got shape {meta.shape} and strides {meta.strides}")
-    stride = meta.strides[axes[-1]] if axes else -(-columns // 16) * 16  # a lone row's is never used
+    # A lone row keeps the stride that more rows would have, so that it gets the kernel that a warm-up compiled.
+    stride = meta.strides[axes[-1]] if axes else max((*meta.strides[-2:-1], columns))
     return replace(meta, shape=(math.prod(leading), columns), strides=(stride, 1))
 
 
