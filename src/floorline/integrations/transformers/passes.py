@@ -104,7 +104,12 @@ def run_blocks(x: Tensor, stores: Stores, tokens: Tokens, products: PromptProduc
         if isinstance(store, DeltaStore):
             x = products.add(_delta_net(x, block.mixer_norm, store, tokens, products), block.mixer.output, x)
         else:
-            x = products.add(_attention(x, block.mixer_norm, store, tokens, products), block.mixer.output, x)
+            attended = _attention(x, block.mixer_norm, store, tokens, products)
+            if isinstance(products, StepProducts) and isinstance(block.mlp, Mlp):
+                # An ordinary launch, which changes nothing but keeps the products from starting beside `gqa_decode`.
+                # With launches overlapping all through a layer, it took 34 to 60 us longer. Experts break that chain.
+                attended[:1, :1].mul_(1)
+            x = products.add(attended, block.mixer.output, x)
         if isinstance(block.mlp, Mlp):
             x = products.add(products.swiglu(x, block.mlp_norm, block.mlp), block.mlp.down, x)
         else:

@@ -4,7 +4,6 @@
 import triton
 import triton.language as tl
 
-from floorline.kernels.parts.dependent_launch import overlap_launches
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.rope.plan import Args, Plan, Problem
 from floorline.kernels.runtime.launch import Launch
@@ -59,7 +58,8 @@ def rope_kernel(
     sin += sequence * sin_strides[0] + token * sin_strides[1]
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]).to(tl.int64)
     Q_TILES: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
-    overlap_launches(PDL)
+    if PDL:  # it does not let attention start early, which may be part of what slows a layer of overlapped launches
+        tl.extra.cuda.gdc_wait()
     if tl.program_id(1) < Q_TILES:
         source = _heads(q, q_strides, sequence, token, head)
         target = _heads(output, output_strides, sequence, token, head)
