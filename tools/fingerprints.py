@@ -27,7 +27,7 @@ from floorline.results import fingerprints, shipped
 def recorded_models(gpu: str) -> list[Builtin]:
     """List the model set's definitions that have records on `gpu`. No other can be stale, so no other is compiled."""
     names = {record.definition for record in shipped.recorded(print, "models")} if gpu == shipped.MODELS_ON else set()
-    return [each for each in registry.runnable_models() if each.name in names]
+    return [each for each in registry.models() if each.name in names]
 
 
 def fingerprints_on(gpu: str) -> dict[str, dict[str, str]]:

@@ -51,7 +51,7 @@ def _unrecorded_shapes(summaries: Sequence[Summary]) -> str:
 
 def _pool_by_op(summaries: Sequence[Summary]) -> list[Summary]:
     """Pool the shapes of the definitions whose signatures have the same label."""
-    known = (*registry.builtins(), *registry.runnable_models())
+    known = (*registry.builtins(), *registry.models())
     labels = {each.name: each.signature.label or each.signature.name for each in known}
     pooled: dict[str, Summary] = {}
     for each in summaries:

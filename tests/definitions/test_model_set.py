@@ -23,7 +23,6 @@ from floorline.kernels.gqa_decode.spec import BY_LAST_PAGE
 from floorline.kernels.lengths import split
 from floorline.kernels.runtime.planned_call import record_calls
 from floorline.kernels.sparse_mla import peers as mla_peers
-from floorline.kernels.spec_types import Pending
 from floorline.measure.compare import compare
 from floorline.results import shipped, store
 from floorline.results.fingerprints import shape_key
@@ -64,9 +63,9 @@ def test_it_is_a_valid_set_that_shares_no_name_with_the_built_in_one():
 
 
 @pytest.mark.slow
-def test_every_runnable_shape_is_matched_planned_for_an_h100_and_has_a_floor_and_a_peer():
+def test_every_shape_is_matched_planned_for_an_h100_and_has_a_floor_and_a_peer():
     h100 = from_datasheet(require_gpu("H100"))
-    for builtin in registry.runnable_models():
+    for builtin in registry.models():
         matched, case = match_kernel(definition_of(builtin), {}), case_of(builtin.signature)
         assert matched.signature is builtin.signature, builtin.name
         for axes in builtin.workloads:
@@ -78,13 +77,6 @@ def test_every_runnable_shape_is_matched_planned_for_an_h100_and_has_a_floor_and
             work = matched.work(sizes)
             assert min(work.read_bytes, work.write_bytes, work.flops) > 0, (builtin.name, axes)
             assert any(peer.suits(sizes) for peer in case.peers), (builtin.name, axes)
-
-
-def test_a_definition_that_awaits_a_feature_names_it_whether_it_is_ours_or_a_folders():
-    for pending in (each for each in MODELS.values() if isinstance(each, Pending)):
-        ours = definition_of(pending)
-        for definition in (ours, ours.model_copy(update={"tags": None})):
-            assert f"it needs {pending.signature.needs}," in match_kernel(definition, {})
 
 
 @pytest.mark.parametrize(
@@ -181,16 +173,12 @@ def test_without_a_record_the_report_says_so_and_how_to_make_one(tmp_path, monke
 @pytest.mark.slow
 def test_the_commands_take_the_suite(tmp_path):
     listed = json.loads(floorline("shapes", "--suite", "models", "--json").stdout)["definitions"]
-    needs = {name: each.signature.needs if isinstance(each, Pending) else None for name, each in MODELS.items()}
-    assert {each["name"]: each.get("needs") for each in listed} == needs
+    assert {each["name"] for each in listed} == MODELS.keys()
     for command in ("bench", "report", "shapes"):
         done = floorline(command, tmp_path, "--suite", "models")
         assert done.returncode == 2 and "not both" in done.stderr
 
-    pending = [name for name, feature in needs.items() if feature][:1]
-    chosen = [word for name in ("rmsnorm_qwen3_h128", *pending) for word in ("-k", name)]
-    done = floorline("bench", "--suite", "models", *chosen, "--check-only", "--out", tmp_path)
+    done = floorline("bench", "--suite", "models", "-k", "rmsnorm_qwen3_h128", "--check-only", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     records = {each.definition: each for each in store.read([tmp_path], print) if each.floorline.role == "ours"}
     assert records["rmsnorm_qwen3_h128"].evaluation.status == "PASSED"
-    assert all(f"needs {needs[name]}" in records[name].floorline.skipped for name in pending)

@@ -12,7 +12,7 @@ from floorline.measure.compare import compare
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 STATISTIC = Tolerance(element=1e-3, row=1e-3)
 BUILTINS = {builtin.name: builtin for builtin in registry.builtins()}
-DEFINITIONS = BUILTINS | {builtin.name: builtin for builtin in registry.runnable_models()}
+DEFINITIONS = BUILTINS | {builtin.name: builtin for builtin in registry.models()}
 
 
 def generator(seed=0, device=DEVICE):

@@ -24,7 +24,7 @@ def command(
 
     Reads no tensors and needs no GPU.
     """
-    from floorline.definitions.builtin import choose_definitions, needed_feature
+    from floorline.definitions.builtin import choose_definitions
     from floorline.report.shapes.distribution import distribution, print_shapes
     from floorline.trace.constraints import undecided
 
@@ -40,18 +40,8 @@ def command(
 
         console(stderr=True).print(printable(f"wrote {write_folder(found, out)}"), soft_wrap=True)
     if as_json:
-        print_json(
-            {
-                "definitions": [
-                    each.as_json() | ({"needs": need} if (need := needed_feature(each.definition)) else {})
-                    for each in found
-                ]
-            }
-        )
+        print_json({"definitions": [each.as_json() for each in found]})
     else:
         print_shapes(console(), found)
-        for definition in (each.definition for each in found):
-            if feature := needed_feature(definition):
-                console().print(printable(f"{definition.name} is skipped by bench: it needs {feature}."), markup=False)
     if not (containing or skip_bad_lines):
         require_whole_set(trace_set)

@@ -7,23 +7,18 @@ from typing import Any
 
 from floorline.errors import InputError, did_you_mean
 from floorline.kernels import registry
-from floorline.kernels.spec_types import Argument, Builtin, Pending
+from floorline.kernels.spec_types import Argument, Builtin
 from floorline.trace.models import Definition, Workload
 from floorline.trace.read import TraceSet
 
 RECONSTRUCTED = "shapes:reconstructed"  # the tag of a definition whose shapes come from reading serving code
-NEEDS = "floorline needs:"  # starts the tag of a definition that awaits a feature, and the feature follows
 
 
 def workload_id(definition: str, axes: Mapping[str, int], repeat: int = 0) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_OID, f"floorline {definition} {sorted(axes.items())} {repeat}"))
 
 
-def needed_feature(definition: Definition) -> str | None:
-    return next((tag.removeprefix(NEEDS) for tag in definition.tags or () if tag.startswith(NEEDS)), None)
-
-
-def definition_of(builtin: Builtin | Pending) -> Definition:
+def definition_of(builtin: Builtin) -> Definition:
     signature, dtypes = builtin.signature, builtin.dtypes
     # A scalar that decides the work, such as a window, is stated as an axis too.
     stated = {name: int(value) for name, value in builtin.scalars.items() if name in signature.optional_axes}
@@ -31,8 +26,6 @@ def definition_of(builtin: Builtin | Pending) -> Definition:
     given = {*constants, *(name for axes in builtin.workloads for name in axes)}
     axes = {**signature.axes, **{name: text for name, text in signature.optional_axes.items() if name in given}}
     tags = ["shapes:published" if builtin.published else RECONSTRUCTED]
-    if isinstance(builtin, Pending):
-        tags.append(NEEDS + builtin.signature.needs)
 
     def axis(name: str) -> dict[str, Any]:
         kind = {"type": "const", "value": constants[name]} if name in constants else {"type": "var"}
@@ -60,7 +53,7 @@ def definition_of(builtin: Builtin | Pending) -> Definition:
     )
 
 
-def workloads_of(builtin: Builtin | Pending, definition: Definition) -> list[Workload]:
+def workloads_of(builtin: Builtin, definition: Definition) -> list[Workload]:
     inputs = {
         name: {"type": "scalar", "value": builtin.scalars[name]} if name in builtin.scalars else {"type": "random"}
         for name in definition.inputs
@@ -83,12 +76,10 @@ def model_set() -> TraceSet:
 
 def miniature_of(name: str) -> Mapping[str, int] | None:
     """Return the runtime axes that stand for a shipped definition's workloads on a CPU, if it has such."""
-    return next(
-        (each.miniature for each in (*registry.builtins(), *registry.runnable_models()) if each.name == name), None
-    )
+    return next((each.miniature for each in (*registry.builtins(), *registry.models()) if each.name == name), None)
 
 
-def _set_of(entries: Sequence[Builtin | Pending]) -> TraceSet:
+def _set_of(entries: Sequence[Builtin]) -> TraceSet:
     found = TraceSet()
     for builtin in entries:
         found.definitions[builtin.name] = definition = definition_of(builtin)

@@ -1,16 +1,14 @@
 """Which of our kernels matches a definition: by op type, tensor names, shapes and dtypes, never by shape alone."""
 
 import ast
-import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from floorline.definitions.builtin import needed_feature
 from floorline.hardware.floor import Work
 from floorline.kernels import registry
-from floorline.kernels.spec_types import Argument, Interface, Pending, Signature
+from floorline.kernels.spec_types import Argument, Signature
 from floorline.trace import constraints
 from floorline.trace.models import Definition, TensorSpec
 
@@ -102,7 +100,7 @@ def _constant(definition: Definition, argument: Argument) -> float | None:
 
 
 def _bind(
-    definition: Definition, signature: Signature | Interface, renames: Mapping[str, str]
+    definition: Definition, signature: Signature, renames: Mapping[str, str]
 ) -> tuple[dict[str, Argument], dict[str, str], dict[str, str]]:
     """Return our argument for each of the definition's tensors, their dtypes, and its name for each of our axes."""
     paired = _pair(definition.inputs, signature.inputs, renames) | _pair(definition.outputs, signature.outputs, renames)
@@ -138,14 +136,8 @@ def _match(definition: Definition, signature: Signature, renames: Mapping[str, s
     return matched
 
 
-def _lacking(feature: str) -> str:
-    return f"it needs {feature}, which floorline does not have yet"
-
-
 def match_kernel(definition: Definition, renames: Mapping[str, str]) -> KernelMatch | str:
     """Return how one of our kernels fits a definition, or the reason that none does."""
-    if feature := needed_feature(definition):
-        return _lacking(feature)
     reasons = []
     signatures = [each for each in registry.signatures() if each.op_type == definition.op_type]
     for signature in sorted(signatures, key=lambda each: abs(len(each.inputs) - len(definition.inputs))):
@@ -153,9 +145,4 @@ def match_kernel(definition: Definition, renames: Mapping[str, str]) -> KernelMa
             return _match(definition, signature, renames)
         except _Mismatch as mismatch:
             reasons.append(f"floorline's {signature.name} does not fit it: {mismatch}")
-    for interface in (each.signature for each in registry.models() if isinstance(each, Pending)):
-        if interface.op_type == definition.op_type:
-            with contextlib.suppress(_Mismatch):
-                _bind(definition, interface, renames)
-                return _lacking(interface.needs)
     return reasons[0] if reasons else f"floorline has no kernel for op type {definition.op_type!r}"

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from typing import Any, Literal
 
-from floorline.kernels.spec_types import Builtin, Pending, Signature
+from floorline.kernels.spec_types import Builtin, Signature
 
 FAMILIES = (
     "attention",
@@ -38,11 +38,7 @@ def builtins() -> list[Builtin]:
     return [builtin for family in FAMILIES for builtin in module(family, "spec").BUILTINS]
 
 
-def models() -> list[Builtin | Pending]:
+def models() -> list[Builtin]:
     """List the model set. A family adds to it by having a `models.py`."""
     having = (family for family in FAMILIES if importlib.util.find_spec(f"floorline.kernels.{family}.models"))
     return [entry for family in having for entry in module(family, "models").MODELS]
-
-
-def runnable_models() -> list[Builtin]:
-    return [entry for entry in models() if isinstance(entry, Builtin)]

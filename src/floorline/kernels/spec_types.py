@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from floorline.errors import InputError
 from floorline.hardware.floor import Work
@@ -102,28 +102,12 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Interface:
-    """The axes and tensors of a call that no op serves yet. It becomes a `Signature` when one does."""
-
-    needs: str  # the feature that is lacking, worded to follow "it needs"
-    op_type: str
-    axes: Mapping[str, str]
-    inputs: tuple[Argument, ...]
-    outputs: tuple[Argument, ...]
-    constraints: tuple[str, ...] = ()
-    optional_axes: Mapping[str, str] = field(default_factory=dict)
-
-
-Call = TypeVar("Call", Signature, Interface)
-
-
-@dataclass(frozen=True)
-class Entry(Generic[Call]):
+class Builtin:
     """A definition of the built-in set or the model set, with its workloads."""
 
     name: str
     description: str
-    signature: Call
+    signature: Signature
     constants: Axes
     workloads: Sequence[Axes]  # runtime axes; a shape that was captured several times is repeated
     published: bool  # whether the shapes are the published ones, or reconstructed from serving code
@@ -139,11 +123,3 @@ class Entry(Generic[Call]):
             for t in (*self.signature.inputs, *self.signature.outputs)
             if t.axes is not None or t.name in self.scalars
         }
-
-
-class Builtin(Entry[Signature]):
-    """A definition that one of our ops serves."""
-
-
-class Pending(Entry[Interface]):
-    """A definition of the model set that is listed, and skipped until its feature exists."""
