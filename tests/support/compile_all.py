@@ -48,6 +48,8 @@ def main():
         "cu_seqlens": torch.zeros(1, dtype=torch.int64),
     }
     launches += record_calls(functools.partial(ops.gdn_prefill, **no_sequences), dry=True, device=device)[0].launches()
+    small_heads = functools.partial(ops.gdn_prefill, **packed([5], 0, torch.device("cpu"), size=16), qk_l2norm=True)
+    launches += record_calls(small_heads, dry=True, device=device)[0].launches()
     for example in EXAMPLES:  # portable kernels that no call on this GPU gets unasked
         function = functools.partial(example.op, **example.arguments(device=torch.device("cpu")))
         (call,), seen = (

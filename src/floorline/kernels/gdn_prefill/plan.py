@@ -133,7 +133,7 @@ def _in_pieces(problem: Problem, device: Device) -> list[tuple[float, Plan]]:
     for rows, summary_rows, most in ((64, 64, (room + 6) // 4), (64, 128, room // 2), (128, 128, room)):
         plan = replace(_whole(problem, device, rows), summary_rows=summary_rows)
         best = math.sqrt((_pieces_us(plan, steps) - _pieces_us(plan, 0)) / _HANDOVER_US)
-        if (pieces := min(most, _most_pieces(problem), round(best))) > 2:
+        if (pieces := min(most, _most_pieces(problem), int(best))) > 2:
             found.append((_pieces_us(plan, steps / pieces) + _HANDOVER_US * (pieces - 2), replace(plan, pieces=pieces)))
     return found
 

@@ -120,6 +120,7 @@ def gdn_prefill_kernel(
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     if not problem.sequences:
         return addressing.without_sequences(problem, args)
-    sizes = (problem.value_size, problem.key_size, max(16, next_power_of_2(problem.key_size)), plan.rows, plan.chunk)
+    padded = max(32, next_power_of_2(problem.key_size))  # with 16, Triton 3.6 cannot compile `qk_l2norm`
+    sizes = (problem.value_size, problem.key_size, padded, plan.rows, plan.chunk)
     grid, options = (program_count(problem, plan.rows), 1, 1), {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
     return [Launch(gdn_prefill_kernel, grid, (*arguments(problem, args), args.qk_l2norm, *sizes), options)]
