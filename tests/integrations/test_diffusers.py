@@ -144,9 +144,15 @@ def test_the_decoder_builds_no_mask_and_its_tiles_are_served(monkeypatch):
     peer = diffusion_peers.with_neighborhood(copy.deepcopy(model), diffusion_peers.definition)
     monkeypatch.setattr(sys.modules[type(model).__module__], "_neighborhood_block_mask", None)
     latents = torch.randn(1, 8, 2, 1, 2, device=DEVICE, dtype=torch.bfloat16)
+
+    def decode(decoder):
+        return decoder.decode(latents.to(decoder.dtype), torch.Generator().manual_seed(0)).sample.float()
+
     with enable(model) as handle:
-        got, wanted = (each.decode(latents, torch.Generator().manual_seed(0)).sample.float() for each in (model, peer))
-    assert handle.served["neighborhood_attention_3d"] > 5 and error(got, wanted) < 2e-2
+        got = decode(model)
+    stock, exact = decode(peer), decode(peer.float())
+    assert handle.served["neighborhood_attention_3d"] > 5
+    assert error(got, exact) < 1.25 * error(stock, exact)
 
 
 @pytest.mark.parametrize(

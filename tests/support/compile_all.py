@@ -18,6 +18,7 @@ from floorline.kernels.runtime import compile_only, warmup
 from floorline.kernels.runtime.planned_call import record_calls
 from support.examples import EXAMPLES
 from support.examples.gdn_prefill import packed
+from support.examples.moe import layer
 from support.step_calls import step_calls
 
 
@@ -48,6 +49,8 @@ def main():
         "cu_seqlens": torch.zeros(1, dtype=torch.int64),
     }
     launches += record_calls(functools.partial(ops.gdn_prefill, **no_sequences), dry=True, device=device)[0].launches()
+    many_tokens = functools.partial(ops.moe, **layer(300, width=256, inner=256, device=torch.device("cpu")))
+    launches += record_calls(many_tokens, dry=True, device=device)[0].launches()
     small_heads = functools.partial(ops.gdn_prefill, **packed([5], 0, torch.device("cpu"), size=16), qk_l2norm=True)
     launches += record_calls(small_heads, dry=True, device=device)[0].launches()
     for example in EXAMPLES:  # portable kernels that no call on this GPU gets unasked

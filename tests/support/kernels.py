@@ -80,6 +80,8 @@ def fenced(tensor, fill=None, gap=16):
     buffer = torch.full((rows + 2, -(-width // 16) * 16 + gap), fill, dtype=tensor.dtype, device=tensor.device)
     inner = buffer[1:-1, :width]
     view = inner[0] if tensor.ndim == 1 else inner.unflatten(1, tensor.shape[1:])
+    if tensor.ndim == 2:  # `unflatten` would take the gap out of a lone row's stride
+        view = inner
     view.copy_(tensor)
 
     def intact():

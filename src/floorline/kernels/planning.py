@@ -64,13 +64,14 @@ def next_power_of_2(n: int) -> int:
 
 
 @functools.cache
-def _field_names(kind: Any) -> tuple[str, ...]:
+def _field_names(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(kind))
 
 
 def describe(value: Any) -> str:
     """Spell a problem or a plan as `name=value ...`."""
-    return " ".join([f"{name}={getattr(value, name)}" for name in _field_names(type(value))])
+    kind: type = type(value)
+    return " ".join([f"{name}={getattr(value, name)}" for name in _field_names(kind)])
 
 
 def problem_key(problem: Any) -> str:
