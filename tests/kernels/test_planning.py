@@ -11,6 +11,7 @@ from floorline import ops
 from floorline.hardware.device import A100, H100
 from floorline.kernels import planning, registry
 from floorline.kernels.gdn_decode import plan as planner
+from floorline.kernels.gqa_decode import plan as gqa_decode
 from floorline.kernels.runtime import warmup
 from floorline.kernels.runtime.planned_call import record_calls
 
@@ -111,3 +112,12 @@ def test_warming_up_stops_at_the_longest_call_that_an_op_takes():
     (planned,) = record_calls(call, dry=True, device=H100, implementation="triton")
     with ops.use("triton"):
         assert 2**20 < max(launch.grid[0] for launch in warmup.launches_at_every_length(planned)) < 2**31
+
+
+def test_a_key_from_before_its_problem_gained_fields_still_finds_its_plan(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOORLINE_CACHE_DIR", str(tmp_path))
+    problem = gqa_decode.Problem(8, 4096, 8, 4, 128, paged=False, int8=False, aligned=True)
+    tuned = next(plan for plan in gqa_decode.candidates(problem, H100) if plan != gqa_decode.default(problem, H100))
+    released = "context=4096 kv_heads=8 rows=4 head_size=128 paged=False int8=False aligned=True"
+    planning.write_table(planning.user_table(gqa_decode, H100), H100, {released: {8: tuned}})
+    assert planning.choose(gqa_decode, problem, H100) == tuned

@@ -100,6 +100,13 @@ def stored_table(path: Path) -> dict[str, Any]:
     raise InputError(f"{path}: not a tuning table")
 
 
+def _with_later_fields(key: str, problem: Any) -> str:
+    """Complete a key that was stored before its `Problem` gained fields, which come last and have defaults."""
+    stored = {pair.partition("=")[0] for pair in key.split()}
+    optional = (each for each in dataclasses.fields(problem) if each.default is not dataclasses.MISSING)
+    return key + "".join(f" {each.name}={each.default}" for each in optional if each.name not in stored)
+
+
 @functools.cache
 def read_table(planner: Planner, path: Path) -> Table:
     """Read the sound entries of a tuning table, and warn of the rest. It is empty if the file is absent."""
@@ -114,7 +121,7 @@ def read_table(planner: Planner, path: Path) -> Table:
             try:
                 if not (length.isdecimal() and int(length) > 0):
                     raise ValueError("a positive length must name each plan")
-                table.setdefault(key, {})[int(length)] = planner.Plan(**plan)
+                table.setdefault(_with_later_fields(key, planner.Problem), {})[int(length)] = planner.Plan(**plan)
             except (TypeError, ValueError) as error:
                 _ignore(f"{path}: {key}: {length!r} is not an entry for these kernels ({error})")
     return table
