@@ -23,6 +23,7 @@ class Prepared:
     call: Callable[[], Any]  # returns the outputs in the signature's order
     reset: Callable[[], object] | None = None  # before each call: refreshes private copies of the inputs
     finish: Callable[[Any], Any] | None = None  # brings what `call` returned into the signature's layout and units
+    slack: float = 1.0  # multiplies the tolerances, for a peer that computes in a narrower format than the definition's
 
     def pinned(self, **overrides: Any) -> "Prepared":
         """Return a copy whose call runs under `override(**overrides)`, which fixes an implementation or a plan."""

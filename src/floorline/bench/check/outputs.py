@@ -193,8 +193,8 @@ class OutputChecker:
                 torch.cuda.synchronize()
             outputs = self.spec.outputs(prepared.finish(returned) if prepared.finish else returned, names, any_dtype)
             if self.golden.remake_inputs:
-                return self.compare(outputs, self.golden, [*self._changed_checksums()])
-            return self.compare(outputs, self.golden, changed=only_tensors(self.live))
+                return self.compare(outputs, self.golden, [*self._changed_checksums()], slack=prepared.slack)
+            return self.compare(outputs, self.golden, changed=only_tensors(self.live), slack=prepared.slack)
         except CandidateFailed as failed:
             return failed.check
         finally:
@@ -219,10 +219,17 @@ class OutputChecker:
         return {name: Comparison(fault) for name, fault in judged.items() if not (fault and self._criteria_set)}
 
     def _compare_one(
-        self, name: str, actual: torch.Tensor, wanted: torch.Tensor, golden: Golden, by_family: Comparison | None
+        self,
+        name: str,
+        actual: torch.Tensor,
+        wanted: torch.Tensor,
+        golden: Golden,
+        by_family: Comparison | None,
+        slack: float = 1.0,
     ) -> Comparison:
         """Compare on the scale of the whole tensor, on each element's local scale, or both."""
         tolerance = self.tolerances[name]
+        tolerance = replace(tolerance, element=slack * tolerance.element, row=slack * tolerance.row)
         if by_family and self._chooses:
             return by_family
         if by_family and by_family.fault:  # with the size of the error
@@ -248,7 +255,12 @@ class OutputChecker:
         return local if local.fault or local.unstable else whole or local
 
     def compare(
-        self, outputs: dict[str, Any], golden: Golden, other_faults: Sequence[str] = (), changed: Inputs | None = None
+        self,
+        outputs: dict[str, Any],
+        golden: Golden,
+        other_faults: Sequence[str] = (),
+        changed: Inputs | None = None,
+        slack: float = 1.0,
     ) -> CheckResult:
         """Judge a call by its outputs, and by `changed`: the inputs that it may have written to, as it left them."""
         changed = changed or {}
@@ -263,7 +275,7 @@ class OutputChecker:
             other_faults = [*unwritten, *other_faults]
         by_family = self._family_comparisons(outputs, golden)
         comparisons = {
-            name: self._compare_one(name, outputs[name], wanted, golden, by_family.get(name))
+            name: self._compare_one(name, outputs[name], wanted, golden, by_family.get(name), slack)
             for name, wanted in golden.expected.items()
         }
         for name, wanted in golden.written.items():

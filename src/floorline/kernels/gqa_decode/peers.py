@@ -148,7 +148,6 @@ def _as_pages(prepare: Prepare, inputs: Inputs) -> Prepared:
 def _on_fp8(prepare: Prepare, inputs: Inputs) -> Prepared:
     """Prepare a peer on a copy of a scaled cache in unscaled FP8, and hold it to FP8_SLACK times the tolerance."""
     copies = {name: torch.empty_like(inputs[name], dtype=FP8) for name in ("k_cache", "v_cache")}
-    exact: list[Any] = []
 
     def convert() -> None:
         for side in "kv":
@@ -156,18 +155,13 @@ def _on_fp8(prepare: Prepare, inputs: Inputs) -> Prepared:
             scale = scale[None, None, :, None] if scale.ndim == 1 else scale
             values = codes.unflatten(1, (scale.shape[1], -1)).bfloat16() * scale[:, :, None].bfloat16()
             copies[f"{side}_cache"].copy_(values.flatten(1, 2))
-        exact[:] = reference.paged(**inputs) if "kv_indptr" in inputs else [reference.contiguous(**inputs)]
-
-    def finish(returned: Any) -> tuple[Tensor, ...]:
-        results = prepared.finish(returned) if prepared.finish else returned
-        pairs = zip(exact, results if isinstance(results, tuple) else [results], strict=True)
-        return tuple(torch.lerp(wanted, got.float(), 1 / FP8_SLACK).to(got.dtype) for wanted, got in pairs)
 
     convert()
     prepared = prepare(
         {name: value for name, value in inputs.items() if not name.endswith(("k_scale", "v_scale"))} | copies
     )
-    return Prepared(prepared.call, _in_turn(on_new_inputs(inputs, convert, converted=True), prepared.reset), finish)
+    reset = _in_turn(on_new_inputs(inputs, convert, converted=True), prepared.reset)
+    return replace(prepared, reset=reset, slack=FP8_SLACK)
 
 
 def _sdpa(backend: SDPBackend, folded: bool, inputs: Inputs) -> Prepared:
