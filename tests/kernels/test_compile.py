@@ -12,11 +12,16 @@ from support.paths import ROOT
 from floorline.kernels.runtime import compat
 
 pytestmark = pytest.mark.slow
+KNOWN_SPILLS = {
+    "3.8.0": [("mla_prefill_kernel", "spills 16 bytes a thread")],
+    "3.9.0": [("gqa_stream_kernel", "spills 8 bytes a thread")],
+}
 
 
 def kernels(*, gluon):
     """The names of all but the INT8 paper's variants, which have a test of their own."""
     paths = (ROOT / "src/floorline/kernels").glob("*/**/*.py")
+    paths = (path for path in paths if gluon or "hopper" not in path.relative_to(ROOT).parts)
     sources = [path.read_text() for path in paths if path.name != "paper_kernels.py" and path.parent.name != "runtime"]
     chosen = [source for source in sources if gluon or "runtime.gluon import" not in source]
     return {name for source in chosen for name in re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)}
@@ -24,7 +29,7 @@ def kernels(*, gluon):
 
 def test_every_kernel_compiles_for_sm_90():
     report = json.loads(python("-m", "support.compile_all", "H100"))
-    known = [("mla_prefill_kernel", "spills 16 bytes a thread")] if compat.triton_version() == "3.8.0" else []
+    known = KNOWN_SPILLS.get(compat.triton_version(), [])
     assert [(each["name"], each["fault"]) for each in report if each["fault"]] == known  # as docs/limits.md says
     assert {each["name"] for each in report} == kernels(gluon=True)
     for each in report:

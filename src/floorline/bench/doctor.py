@@ -62,7 +62,8 @@ def _peers(session: DeviceSession) -> dict[str, dict[str, Any]]:
 def examine() -> dict[str, Any]:
     session = open_session()
     selftest.forget_failures()
-    machine, firsts = describe_machine(session), {each.signature.family: each for each in reversed(registry.builtins())}
+    machine = describe_machine(session)
+    firsts = {each.signature.family: each for each in reversed([*registry.builtins(), *registry.models()])}
     return {
         "device": machine.name,
         "gpu": session.on_gpu,
