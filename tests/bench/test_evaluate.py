@@ -74,9 +74,10 @@ def test_only_a_right_peer_gets_a_time(time_peers):
 
 
 def test_long_kernels_get_a_sustained_sample_and_close_ones_three(time_peers):
-    result, candidates = time_peers(a=(4000, right), b=(4100, right), c=(5000, right))
+    result, candidates = time_peers(a=(4000, right), b=(4050, right), c=(5000, right), d=(5100, right))
     assert result.mode == "sustained"
-    assert [candidates[name].samples for name in "abc"] == [[4000] * 3, [4100] * 3, [5000]]
+    assert [candidates[name].samples for name in "abc"] == [[4000] * 3, [4050] * 3, [5000]]
+    assert [name for name, candidate in candidates.items() if candidate.rough] == ["d"]
 
 
 def test_a_peers_own_layout_is_converted_for_the_check_alone(time_peers):

@@ -106,12 +106,26 @@ def test_long_kernels_are_timed_sustained_on_a_gpu_alone():
 
 @pytest.mark.parametrize(("thorough", "order"), [(True, "abcbaab"), (False, "abc")])
 def test_sustained_is_whole_blocks_and_close_times_get_three_in_alternating_order(thorough, order):
-    timer, times = FakeTimer(), {"a": 2000, "b": 2050, "c": 2200}
+    timer, times = FakeTimer(), {"a": 2000, "b": 2030, "c": 2200}
     steps = {name: steady(timer, us) for name, us in times.items()}
     series = timing.interleave(timer, [*steps.values()], [*times.values()], "sustained", 1000, thorough=thorough)
     assert [each.samples for each in series] == [[us] * order.count(name) for name, us in times.items()]
     assert [{step.call for step in run} for run, _ in timer.runs] == [{steps[name].call} for name in order]
     assert [step.timed for step in timer.runs[0][0]] == [False] * 20 + [True] * 500  # 40 ms, then 1 s
+
+
+def test_two_close_rivals_far_behind_the_scored_candidate_get_no_more_blocks():
+    timer, times = FakeTimer(), [2000, 2200, 2210]
+    series = timing.interleave(timer, [steady(timer, us) for us in times], times, "sustained", 1000, thorough=True)
+    assert [each.samples for each in series] == [[us] for us in times]
+
+
+def test_a_rough_candidate_gets_a_tenth_of_a_block_and_no_round_for_its_noise():
+    timer, rng = FakeTimer(), random.Random(0)
+    timing.interleave(timer, [steady(timer, 2000), steady(timer, 4000)], [2000, 4000], "sustained", 0, rough={1})
+    assert [sum(step.timed for step in run) for run, _ in timer.runs] == [500, 25]
+    steps = [steady(timer, 10), Step(lambda: timer.spend(rng.uniform(50, 150)))]
+    assert [each.rounds for each in timing.interleave(timer, steps, [10, 100], "cold", 60, rough={1})] == [3, 3]
 
 
 def test_a_sustained_sample_is_the_mean_of_its_block():

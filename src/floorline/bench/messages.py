@@ -20,6 +20,10 @@ from floorline.trace.models import Definition, Solution, Status, Workload
 HARNESS_S = 300  # grace for steps that are no kernel's time, such as importing torch from a cold disk
 TURN_GRACE_S = {"cold": 0, "warm": 0, "sustained": 10}  # a sustained block lasts, however fast its calls
 SAMPLED_ABOVE_BYTES = 2**31  # of a shape's tensors
+# Checking holds the inputs twice, the reference in fp32, and the candidates' outputs.
+FOOTPRINT_FACTOR = 8
+# A sampled job holds them once, and a peer may copy them and its output into another order.
+SAMPLED_FOOTPRINT_FACTOR = 2.25
 BARE_LAUNCH = "kernel[grid]"
 TIMING_ALL = "timing"  # the stage in which a crash could be any candidate's
 
@@ -28,6 +32,11 @@ TIMING_ALL = "timing"  # the stage in which a crash could be any candidate's
 class Limits:
     timeout_s: float = 300  # for each stage
     memory_bytes: int | None = None  # on the host, for each process; None for a share of what is free
+
+
+def footprint(definition: Definition, workload: Workload, sampled: bool) -> float:
+    """Estimate the bytes of the device's memory that checking a workload takes."""
+    return (SAMPLED_FOOTPRINT_FACTOR if sampled else FOOTPRINT_FACTOR) * definition.tensor_bytes(workload.axes)
 
 
 def free_host_memory() -> int:
@@ -101,6 +110,7 @@ class Job:
     plans: tuple[Any, ...] = ()  # for `tune`: the only candidates are our kernel under each of these
     uncapturable: frozenset[str] = frozenset()  # candidates whose graph capture failed on this shape
     excluded: frozenset[str] = frozenset()  # candidates that hung or crashed on this shape
+    only: frozenset[str] | None = None  # for host costs: the candidates that are known to run
     one_by_one: bool = False  # a crash came while all were timed together; time each alone first, to find whose it is
 
     @property
@@ -110,7 +120,10 @@ class Job:
 
     @property
     def pending_solution(self) -> AnySolution | None:
-        return self.solution if self.solution and self.solution.name not in self.excluded else None
+        return self.solution if self.solution and self.includes(self.solution.name) else None
+
+    def includes(self, candidate: str) -> bool:
+        return candidate not in self.excluded and (self.only is None or candidate in self.only)
 
     @property
     def criteria(self) -> Criteria:
@@ -138,6 +151,10 @@ class Job:
         ours = self.match and self.match.signature.sampled and not (self.definition.has_reference or self.solution)
         return bool(ours) and self.definition.tensor_bytes(self.workloads[0].axes) > SAMPLED_ABOVE_BYTES
 
+    @property
+    def footprint(self) -> float:
+        return footprint(self.definition, self.workloads[0], self.sampled)
+
     def result_for_all(self, name: str, role: Role, check: "CheckResult") -> "CandidateResult":
         """Give a candidate the same result on every workload."""
         return CandidateResult(name, role, {workload.uuid: check for workload in self.workloads})
@@ -164,6 +181,7 @@ class CandidateResult:
     kernels: tuple[str, ...] = ()
     eager: bool = False  # `samples` are of eager calls, and not of a graph's replays
     eager_samples: list[float] = field(default_factory=list)  # taken besides, if another candidate has no graph
+    rough: bool = False  # a peer far behind another, and so timed less exactly
     on_host: bool = False  # timed by the host's clock, whatever the others were timed by
 
     @property

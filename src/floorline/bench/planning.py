@@ -6,7 +6,16 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from floorline.bench.messages import SAMPLED_ABOVE_BYTES, AnySolution, Job, Limits, Machine, UserFunction, Warn
+from floorline.bench.messages import (
+    SAMPLED_ABOVE_BYTES,
+    AnySolution,
+    Job,
+    Limits,
+    Machine,
+    UserFunction,
+    Warn,
+    footprint,
+)
 from floorline.definitions.builtin import choose_definitions, miniature_of, workload_id
 from floorline.definitions.criteria import Criteria, with_criteria
 from floorline.definitions.match import KernelMatch, match_kernel
@@ -25,10 +34,6 @@ from floorline.trace.models import (
 )
 from floorline.trace.read import Faults, TraceSet
 
-# Checking holds the inputs twice, the reference in fp32, and the candidates' outputs.
-FOOTPRINT_FACTOR = 8
-# A sampled job holds them once, and a peer may copy them and its output into another order.
-SAMPLED_FOOTPRINT_FACTOR = 2.25
 CPU_EXTRA_BYTES, CPU_FLOPS = 16 * 2**20, 3e9  # by default a CPU gets shapes this little larger than the smallest
 INTERPRETER_BYTES, INTERPRETER_FLOPS = 512 * 2**20, 20e9  # the largest shape that the interpreter gets at all
 
@@ -93,8 +98,7 @@ def by_shape(definition: Definition, workloads: Sequence[Workload]) -> list[Shap
 
 
 def _why_too_large(definition: Definition, workload: Workload, machine: Machine, sampled: bool = False) -> str | None:
-    needed = (SAMPLED_FOOTPRINT_FACTOR if sampled else FOOTPRINT_FACTOR) * definition.tensor_bytes(workload.axes)
-    if needed <= machine.memory_bytes:
+    if (needed := footprint(definition, workload, sampled)) <= machine.memory_bytes:
         return None
     return f"checking it needs about {needed / 2**30:,.0f} GiB, and {machine.memory_bytes / 2**30:,.0f} GiB are free"
 

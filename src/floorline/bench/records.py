@@ -61,7 +61,8 @@ def _timing(candidate: CandidateResult, result: JobResult) -> Fields | None:
     bare = result.host_us.get(BARE_LAUNCH) if candidate.role == "ours" else None
     median, resolution = statistics.median(candidate.samples), result.resolution_us
     if result.mode == "sustained":  # too few blocks to show their own spread
-        resolution = max(resolution, median * stats.BLOCK_ERROR / math.sqrt(len(candidate.samples)))
+        error = stats.ROUGH_BLOCK_ERROR if candidate.rough else stats.BLOCK_ERROR
+        resolution = max(resolution, median * error / math.sqrt(len(candidate.samples)))
     if candidate.role == "solution":
         resolution = max(resolution, median * stats.PLACEMENT_ERROR)
     interval = stats.median_interval(candidate.samples, resolution)

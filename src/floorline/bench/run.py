@@ -11,6 +11,7 @@ from typing import Any
 
 from floorline.bench.messages import CheckResult, Job, JobResult, Machine, Progress, Stage, Warn
 from floorline.bench.planning import Options, choose_workloads, plan
+from floorline.bench.pool.lanes import Lanes, lane_count
 from floorline.bench.pool.local import LocalExecutor
 from floorline.bench.pool.ray_cluster import ray_executors
 from floorline.bench.pool.scheduler import Executor, ExecutorLost, schedule
@@ -132,7 +133,15 @@ def run(trace_set: TraceSet, options: Options, out: Path | None, progress: Progr
         for job in (each for each in jobs if each.skipped):
             state.begin(job)
             state.keep(info, job, JobResult([job.result_for_all(*job.scored, CheckResult(None, str(job.skipped)))]))
-        schedule(executors, [job for job in jobs if not job.skipped], verify, run_job, warn)
+        jobs = [job for job in jobs if not job.skipped]
+        first = executors[0]
+        if len(executors) == 1 and isinstance(first, LocalExecutor) and (count := lane_count(info.machine, jobs)) > 1:
+            lanes = stack.enter_context(contextlib.closing(Lanes(first, count, options.limits, state.announce, warn)))
+            progress(0, 0, f"compiling in {count} workers")
+            executors, jobs = [lanes], lanes.rehearse(jobs)
+            progress(0, 0, "measuring host cost")
+            lanes.measure_host_costs()
+        schedule(executors, jobs, verify, run_job, warn)
         progress(state.total, state.total, "done")
     unchecked = ((each.definition, text) for each in state.records for text in origin_of(each).unchecked_constraints)
     for name, text in dict.fromkeys(unchecked):

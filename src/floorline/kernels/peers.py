@@ -85,6 +85,8 @@ def fastest(settings: Iterable[Callable[[], Prepared]], measure: Callable[[Prepa
 
     Each setting's call must be one that a CUDA graph can capture.
     """
+    if len(settings := list(settings)) == 1:
+        return settings[0]()
     best: tuple[float, Prepared] | None = None
     errors = []
     for setting in settings:

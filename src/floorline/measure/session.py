@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import platform
 import re
 from collections.abc import Callable
@@ -77,9 +78,11 @@ class DeviceSession:
         reset()
         return self.capture(call)
 
-    def release_memory(self) -> None:
+    def release_memory(self, kept_bytes: int = KEPT_CACHE_BYTES) -> None:
         """Leave cached GPU memory to other processes. A small cache is kept, since refilling it takes time."""
-        if self.on_gpu and torch.cuda.memory_reserved() > KEPT_CACHE_BYTES:
+        if self.on_gpu and torch.cuda.memory_reserved() > kept_bytes:
+            if torch.cuda.memory_allocated() > KEPT_CACHE_BYTES / 4:
+                gc.collect()  # a compiler's frames, or an exception's, may hold on to a job's tensors
             torch.cuda.empty_cache()
 
     def require_alive(self, cause: BaseException) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 QUANTILES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
 BLOCK_ERROR = 0.01  # of one sustained block's mean; on an H100, 280 blocks lay within 0.8% of their medians
+ROUGH_BLOCK_ERROR = 0.08  # of a tenth of a block, which sees only a part of the clock's wandering
 PLACEMENT_ERROR = 0.02  # between processes, whose tensors lie elsewhere; a kernel has differed from itself by 1.6%
 
 

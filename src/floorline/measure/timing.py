@@ -9,7 +9,7 @@ import math
 import random
 import statistics
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -23,7 +23,8 @@ SUSTAINED_ABOVE_US = 1000  # longer kernels meet the power limit, and their cold
 # Under the power limit an H100's clock wanders with a period of 1 s: 10 ms of calls are good to 8%, and a whole
 # period's mean to 0.2%. Each candidate has a block to itself, or it would run on another's power budget.
 LEAD_IN_US, BLOCK_US = 40_000, 1_000_000
-CLOSE_TIMES = 0.04  # blocks agree within 1%, so only a candidate this near to another needs more than one
+CLOSE_TIMES = 0.02  # a block is good to 1%, so only two times this near need more than one
+ROUGH_SHARE = 0.1  # of a block: for a candidate so far behind that its exact time decides nothing
 MAX_BLOCK_CALLS = 10_000  # the host cannot launch and trace many more in a block's time
 ROUND_US = 10_000  # timed work per candidate and round, at most
 # A rival's call evicts a kernel's instructions from the SMs, which the L2 flush does not: that cost FlashMLA's decode
@@ -37,7 +38,7 @@ TICKS = 1.5  # a median that lies between two neighbouring ticks of the timer is
 SETTLING_CALLS, PATIENCE_S = 32, 2.0
 SETTLED = 0.8  # of the earlier time; calls that all take less show that the kernel had not settled
 MAX_RESTARTS = 3
-HOST_BUDGET_S = 0.1
+HOST_ROUNDS, HOST_BUDGET_S = 7, 0.07
 BURST_S = 0.002
 
 
@@ -194,24 +195,30 @@ def _shared_round(
     return found
 
 
+def _rough_block(timer: Timer, step: Step, mode: Mode, estimate_us: float) -> list[Sample]:
+    lead_in, count = calls_per_turn(timer, mode, estimate_us)
+    return timer.run([replace(step, timed=False)] * lead_in + [step] * math.ceil(ROUGH_SHARE * count), flush=False)
+
+
 def _sustained_rounds(
     turns: Sequence[Callable[[Mode, float], list[Sample]]],
     estimates: Sequence[float],
+    scored: int,
     rounds: int,
     on_turn: Callable[[], None],
 ) -> list[Series]:
-    series, close = [Series() for _ in turns], list(range(len(turns)))
+    """Give each candidate a block, and `rounds` in all to the scored one and its fastest rival if they are close."""
+    series, due = [Series() for _ in turns], list(range(len(turns)))
     for number in range(rounds):
-        for i in sorted(close, reverse=number % 2 == 1):
+        for i in sorted(due, reverse=number % 2 == 1):
             on_turn()
             latest_us = series[i].samples[-1] if series[i].samples else estimates[i]
             series[i].extend(turns[i]("sustained", latest_us), "sustained")
         firsts = {i: each.samples[0] for i, each in enumerate(series) if each.samples}
-        close = [
-            i
-            for i, us in firsts.items()
-            if any(math.isclose(us, firsts[j], rel_tol=CLOSE_TIMES) for j in firsts.keys() - {i})
-        ]
+        rival = min(firsts.keys() - {scored}, key=firsts.__getitem__, default=None)
+        if rival is None or not math.isclose(firsts.get(scored, 0), firsts[rival], rel_tol=CLOSE_TIMES):
+            break
+        due = [scored, rival]
     return series
 
 
@@ -224,18 +231,25 @@ def interleave(
     *,
     remote: Remote | None = None,
     thorough: bool = False,
+    rough: Container[int] = (),
     on_turn: Callable[[], None] = lambda: None,
 ) -> list[Series]:
     """Time rounds until `budget_s` is spent or, unless `thorough`, every median is known to half a percent.
-    Sustained timing takes one round, and if `thorough` two more for the candidates whose times are close.
+    Sustained timing takes one round, and if `thorough` two more where the scored candidate and its rival are close.
 
-    The series of `remote` comes last. `on_turn` is called before each stretch of work on the device.
+    The scored candidate is `remote`, whose series comes last, or else the first step. The steps at the indices `rough`
+    get a short block, and no round is added for their sake. `on_turn` is called before each stretch of work.
     """
     remotes = [remote] if remote else []
     if mode == "sustained":
-        takers = [functools.partial(take_turn, timer, step) for step in steps] + [each.take_turn for each in remotes]
-        estimates = [*estimates, *(each.estimate_us for each in remotes)]
-        return _sustained_rounds(takers, estimates, MIN_ROUNDS if thorough else 1, on_turn)
+        takers = [functools.partial(_rough_block if i in rough else take_turn, timer, s) for i, s in enumerate(steps)]
+        return _sustained_rounds(
+            [*takers, *(each.take_turn for each in remotes)],
+            [*estimates, *(each.estimate_us for each in remotes)],
+            len(steps) if remote else 0,
+            MIN_ROUNDS if thorough else 1,
+            on_turn,
+        )
     # A remote candidate makes its calls in a row, so then everyone does.
     mixed = mode == "cold" and not remote
     turns = [_stretches(timer, step, mode, us, mixed=mixed) for step, us in zip(steps, estimates, strict=True)]
@@ -243,7 +257,8 @@ def interleave(
     rounds, deadline, restarted = 0, perf_counter() + budget_s, list[Series]()
 
     def known() -> bool:
-        return all(is_tight(s.samples, HALF_WIDTH, TICKS * timer.resolution_us) for s in series if s.samples)
+        exact = (each.samples for i, each in enumerate(series) if each.samples and i not in rough)
+        return all(is_tight(samples, HALF_WIDTH, TICKS * timer.resolution_us) for samples in exact)
 
     def too_few() -> bool:
         return rounds < MIN_ROUNDS or any(s.rounds < MIN_ROUNDS for s in restarted)
@@ -266,7 +281,7 @@ def host_costs(calls: Sequence[Callable[[], object]]) -> list[float]:
     """
     costs: list[list[float]] = [[] for _ in calls]
     deadline = perf_counter() + HOST_BUDGET_S
-    for _ in range(9):
+    for _ in range(HOST_ROUNDS):
         for call, cost in zip(calls, costs, strict=True):
             before = perf_counter()
             call()

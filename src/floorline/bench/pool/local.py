@@ -41,7 +41,7 @@ class LocalExecutor:
         self._doing, self._since = "preparing", time.perf_counter()
         self._machine: Machine | None = None
         # Two workers, because a process that has profiled pays for CUPTI at every later launch.
-        self._worker, self._unprofiled = (ProcessHandle(limits, self._enter, warn, gpu=gpu) for _ in range(2))
+        self.worker, self._unprofiled = (ProcessHandle(limits, self._enter, warn, gpu=gpu) for _ in range(2))
 
     def _enter(self, stage: Stage) -> None:
         now = time.perf_counter()
@@ -51,7 +51,7 @@ class LocalExecutor:
 
     def machine(self) -> Machine:
         try:
-            self._machine = self._machine or self._worker.request("machine")
+            self._machine = self._machine or self.worker.request("machine")
         except ProcessLost as lost:
             raise InputError(f"the worker could not be started: {lost.check.log}") from None
         assert self._machine
@@ -59,37 +59,37 @@ class LocalExecutor:
 
     def parameters(self, solution: UserFunction) -> inspect.Signature | None:
         try:
-            return self._worker.request("parameters", solution)
+            return self.worker.request("parameters", solution)
         except ProcessLost as lost:
             raise InputError(f"{solution.name} could not be loaded: {lost.check.log}") from None
 
-    def run(self, job: Job) -> JobResult:
-        if with_host_times := job.timed and not job.sampled and self.machine().device.is_gpu:
+    def run(self, job: Job, host_us: dict[str, float] | None = None) -> JobResult:
+        """Run a job, and measure its host costs unless they are given."""
+        if with_host_times := host_us is None and job.timed and not job.sampled and self.machine().device.is_gpu:
             self._unprofiled.start()
             if job.solution:  # so that its two processes start side by side
                 with contextlib.suppress(ProcessLost):
                     self._unprofiled.request("start_solution", job.solution)
         self._enter(Stage("preparing"))
         self._seconds.clear()
-        result = run_with_retries(self._worker, job)
+        result = run_with_retries(self.worker, job)
         if with_host_times:
-            result.host_us = self._host_times(job, result)
+            timed = frozenset(each.name for each in result.candidates if each.samples)
+            host_us = self.host_times(self._unprofiled, replace(job, only=timed))
+        result.host_us = host_us or {}
         if result.clocks and job.solution:  # the two solution processes are no strangers on the GPU
             result.clocks["processes"] = max(result.clocks["processes"] - 2, min(result.clocks["processes"], 2))
         self._enter(Stage("preparing"))
         result.seconds = {doing: round(seconds, 3) for doing, seconds in self._seconds.items()}
         return result
 
-    def _host_times(self, job: Job, result: JobResult) -> dict[str, float]:
-        untimed = frozenset(each.name for each in result.candidates if not each.samples)
-        if len(untimed) == len(result.candidates):
-            return {}
+    def host_times(self, unprofiled: ProcessHandle, job: Job) -> dict[str, float]:
         try:
-            return self._unprofiled.request("host_times", replace(job, excluded=untimed))
+            return unprofiled.request("host_times", job) if job.only else {}
         except ProcessLost as lost:
             self._warn(f"{job.definition.name}: host cost was not measured: {lost.check.log.splitlines()[0]}")
             return {}
 
     def close(self) -> None:
-        self._worker.close()
+        self.worker.close()
         self._unprofiled.close()

@@ -68,6 +68,14 @@ class LocalCandidate:
             else:
                 self.result.checks[uuid] = failure(error)
 
+    def prepare(self, given: Inputs) -> Prepared:
+        """Make a call on `given` ready, outside any check."""
+        self.begin("compiling")
+        prepared = self.peer.prepare(given)
+        if prepared.reset:
+            prepared.reset()
+        return prepared
+
     def prepare_and_check(self, checker: OutputChecker, uuid: str) -> None:
         if self.skipped:
             self.result.checks[uuid] = CheckResult(None, self.skipped)
@@ -169,7 +177,7 @@ def local_candidates(job: Job, session: DeviceSession, announce: Announce) -> li
         reference, names = inputs.reference_of(job)
         peer = Peer(REFERENCE, lambda given: Prepared(functools.partial(reference, given)))
         found.append(LocalCandidate(session, announce, peer, "peer", names, is_reference=True))
-    return [each for each in found if each.peer.name not in job.excluded and (job.timed or each.role != "peer")]
+    return [each for each in found if job.includes(each.peer.name) and (job.timed or each.role != "peer")]
 
 
 def cpu_baseline(job: Job, checker: OutputChecker, announce: Announce) -> CandidateResult | None:

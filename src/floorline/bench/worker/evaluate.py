@@ -28,6 +28,7 @@ from floorline.trace.models import Workload
 # For the rounds of one shape, beyond the minimum. Short kernels have their hundreds of samples sooner.
 BUDGET_S, SHORT_BUDGET_S, SHORT_US = 1.0, 0.2, 100
 COPY_SHOWN_ABOVE = 0.4  # bytes written per byte read, from which a copy is the fairer yardstick
+FAR_BEHIND = 1.25  # times the fastest peer's estimate; a peer beyond this sets no speedup, and is timed roughly
 SHORT_PATIENCE_S = 0.025  # for kernels to settle where there is no solution, and so none of unknown habits
 
 
@@ -247,6 +248,10 @@ class _Evaluation:
         result.mode = mode = cast(Mode, chosen or timing.default_mode(timer, fastest_us, memory_bound))
         self.announce(Stage("preparing", grace_s=HARNESS_S))
         copies = self._copies(mode, eager) if first else []
+        peers = {i: each.estimate_us for i, each in enumerate(local) if each.role == "peer" and each.estimate_us}
+        rough = {i for i, us in peers.items() if us > FAR_BEHIND * min(peers.values())}
+        for i in rough:
+            local[i].result.rough = True
         series = timing.interleave(
             timer,
             [*(self._step(each, eager) for each in local), *copies],
@@ -254,6 +259,7 @@ class _Evaluation:
             mode,
             SHORT_BUDGET_S if fastest_us < SHORT_US or self._brief else BUDGET_S,
             thorough=mode == "sustained" and self.job.thorough,
+            rough=rough,
             remote=timing.Remote(solution.take_turn, solution.estimate_us) if solution else None,
             on_turn=lambda: self.announce(Stage(TIMING_ALL, grace_s=TURN_GRACE_S[mode])),
         )

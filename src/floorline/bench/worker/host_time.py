@@ -19,19 +19,20 @@ def _call_all(calls: list[Callable[[], None]]) -> None:
 
 
 def host_times(job: Job, session: DeviceSession, announce: Announce, process: SolutionProcess) -> dict[str, float]:
-    """Time each candidate but the plain reference and torch.compile, and our kernels as `kernel[grid](...)`."""
+    """Time each candidate but the plain reference and torch.compile, and our kernels as `kernel[grid](...)`.
+
+    Other libraries take long to prepare, and are timed on one shape of each definition of a thorough run.
+    """
+    with_libraries = job.thorough and job.probed
     process.start(solution := job.pending_solution)
     announce(Stage("making inputs"))
     given = make_inputs(job, job.workloads[0], session.device)
     calls = {}
     for candidate in local_candidates(job, session, announce):
         peer = candidate.peer
-        if candidate.skipped or candidate.is_reference or peer.compiles or (peer.package and not job.thorough):
+        if candidate.skipped or candidate.is_reference or peer.compiles or (peer.package and not with_libraries):
             continue
-        candidate.begin("compiling")
-        prepared = peer.prepare(given)
-        if prepared.reset:
-            prepared.reset()
+        prepared = candidate.prepare(given)
         planned = record_calls(prepared.call)
         calls[peer.name] = prepared.call
         if candidate.role == "ours":

@@ -46,6 +46,7 @@ def _handlers(kind: str, session: "DeviceSession", limits: Limits, send: Callabl
     from floorline.bench.solution.client import SolutionProcess
     from floorline.bench.worker.evaluate import evaluate
     from floorline.bench.worker.host_time import host_times
+    from floorline.bench.worker.rehearse import rehearse
 
     announce = functools.partial(send, "stage")
     process = SolutionProcess(limits, announce, functools.partial(send, "warning"))
@@ -55,9 +56,17 @@ def _handlers(kind: str, session: "DeviceSession", limits: Limits, send: Callabl
         session.release_memory()  # other workers use this device too
         return answer
 
+    def rehearse_and_release(job: Job) -> dict[str, float]:
+        seconds = rehearse(job, session, announce)
+        session.release_memory(kept_bytes=0)
+        return seconds
+
     return {
         "start_solution": process.start,
         "parameters": process.parameters,
+        "rehearse": rehearse_and_release,
+        "release_memory": lambda: session.release_memory(kept_bytes=0),
+        "start_timer": lambda: session.timer.method,
         "evaluate": functools.partial(run, evaluate),
         "host_times": functools.partial(run, host_times),
     }
