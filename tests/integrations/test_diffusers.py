@@ -142,7 +142,13 @@ def test_the_decoder_builds_no_mask_and_its_tiles_are_served(monkeypatch):
     model = tiny("decoder")
     model.enable_tiling(32, 32, 80, 24, 24, 56)
     peer = diffusion_peers.with_neighborhood(copy.deepcopy(model), diffusion_peers.definition)
-    monkeypatch.setattr(sys.modules[type(model).__module__], "_neighborhood_block_mask", None)
+    module = sys.modules[type(model).__module__]
+    monkeypatch.setattr(module, "_neighborhood_block_mask", None)
+
+    def noise(shape, generator, device, dtype):  # the same for either dtype, which torch does not promise
+        return torch.randn(shape, generator=generator).bfloat16().to(device, dtype)
+
+    monkeypatch.setattr(module, "randn_tensor", noise)
     latents = torch.randn(1, 8, 2, 1, 2, device=DEVICE, dtype=torch.bfloat16)
 
     def decode(decoder):
@@ -152,7 +158,7 @@ def test_the_decoder_builds_no_mask_and_its_tiles_are_served(monkeypatch):
         got = decode(model)
     stock, exact = decode(peer), decode(peer.float())
     assert handle.served["neighborhood_attention_3d"] > 5
-    assert error(got, exact) < 1.25 * error(stock, exact)
+    assert error(got, exact) < 1.25 * error(stock, exact) < 5e-2
 
 
 @pytest.mark.parametrize(
