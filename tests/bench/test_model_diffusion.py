@@ -30,6 +30,21 @@ def test_each_piece_of_work_is_checked_and_timed_beside_a_peer(tmp_path, name, w
     assert timed == {(work, role) for work in works for role in ("ours", "peer")}
 
 
+def test_a_peer_that_raises_is_reported_and_long_calls_are_timed_once(tmp_path, monkeypatch):
+    from floorline.bench.model import diffusion
+
+    def refuse(backend, step):
+        calls.append(backend)
+        raise RuntimeError("no kernel for this GPU")
+
+    calls = []
+    monkeypatch.setattr(diffusion, "_under", refuse)
+    monkeypatch.setattr(diffusion, "STEADY_MS", 0)
+    ours, *peers = json.loads(bench(tmp_path, "wan", "--json").out)["measurements"]
+    assert ours["ms"] and {each["skipped"] for each in peers} == {"RuntimeError: no kernel for this GPU"}
+    assert len(calls) == len(peers)
+
+
 def test_wrong_attention_fails(tmp_path, monkeypatch):
     assert bench(tmp_path, "wan", "--check-only").status == 0
     monkeypatch.setattr(ops, "attention", lambda q, k, v, **options: torch.zeros_like(q))

@@ -19,6 +19,7 @@ from floorline.integrations.diffusers import enable
 OURS = "floorline"
 CHECKED_LAYERS = 2
 ROUNDS = 3  # in each of which every solution runs, so that all meet the same clocks
+STEADY_MS = 1000  # a round whose timed calls take this long is not repeated
 MOST_GRAPHS = 64  # of one block's code: a few shapes for each solution
 
 
@@ -52,8 +53,8 @@ def _under(backend: Any, step: Callable[[], Tensor]) -> Tensor:
         return step()
 
 
-def solutions(job: Job, model: Any, shape: Shape, compiled: bool) -> dict[str, Steps]:
-    """Return each solution's steps, on a twin of its own."""
+def solutions(model: Any, peers: dict[str, Any], shape: Shape, compiled: bool) -> dict[str, Steps]:
+    """Return each solution's steps, on a twin of its own. `peers` are the decoder's attentions, or else backends."""
 
     def steps_of(prepare: Callable[[Any], object], shape: Shape = shape) -> Steps:
         prepare(own := twin(model))
@@ -63,21 +64,30 @@ def solutions(job: Job, model: Any, shape: Shape, compiled: bool) -> dict[str, S
 
     # LTX-2's pipeline passes a text mask that hides nothing. We get it, and the peers are spared it.
     found = {OURS: steps_of(enable, shape | {"padding": 0})}
-    if type(model).__name__ == DECODER:
-        attends, notes = diffusion_peers.neighborhoods(job.session.device)
-        for name, attend in attends.items():
-            found[name] = steps_of(functools.partial(diffusion_peers.with_neighborhood, attend=attend))
-    else:
-        backends, notes = diffusion_peers.backends(job.session.device)
-        for name, backend in backends.items():
-            found[name] = {work: functools.partial(_under, backend, step) for work, step in steps_of(id).items()}
-    job.notes += [note for note in notes if note not in job.notes]
+    for name, peer in peers.items():
+        if type(model).__name__ == DECODER:
+            found[name] = steps_of(functools.partial(diffusion_peers.with_neighborhood, attend=peer))
+        else:
+            found[name] = {work: functools.partial(_under, peer, step) for work, step in steps_of(id).items()}
     return found
 
 
-def race(job: Job, found: dict[str, Steps], shape: Shape, suffix: str = "", rounds: int = ROUNDS) -> None:
+def _time(job: Job, name: str, step: Callable[[], Tensor]) -> dict[str, Any]:
+    try:
+        return job.time(step, 1)
+    except (RuntimeError, ImportError) as error:
+        if name == OURS:
+            raise
+        return {"skipped": f"{type(error).__name__}: {str(error).partition(chr(10))[0][:100]}"}
+
+
+def race(job: Job, found: dict[str, Steps], shape: Shape, suffix: str = "") -> None:
     for work in found[OURS]:
-        times = [{name: job.time(each[work], 1) for name, each in found.items()} for _ in range(rounds)]
+        times = []
+        for _ in range(ROUNDS):
+            times.append({name: _time(job, name, each[work]) for name, each in found.items()})
+            if sum(each.get("ms", 0) for each in times[-1].values()) >= STEADY_MS:
+                break
         for name in found:
             own = [each[name] for each in times]
             result = next((each for each in own if "skipped" in each), None)
@@ -101,10 +111,13 @@ def run(job: Job) -> None:
     if job.check_only:
         return
     model = random_diffusion.build(job.config, job.layers, job.session.device)
+    find_peers = diffusion_peers.neighborhoods if type(model).__name__ == DECODER else diffusion_peers.backends
+    peers, notes = find_peers(job.session.device)  # once, since they keep their masks and their choice of tiles
+    job.notes += notes
     for shape in shapes:
-        race(job, solutions(job, model, shape, compiled=False), shape)
+        race(job, solutions(model, peers, shape, compiled=False), shape)
         if job.full:
             with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
-                race(job, solutions(job, model, shape, compiled=True), shape, ", compiled")
+                race(job, solutions(model, peers, shape, compiled=True), shape, ", compiled")
     if not job.full:
         job.notes.append("--full also times every solution with its blocks compiled.")
