@@ -10,8 +10,9 @@ from support.kernels import BUILTINS, DEVICE, faults, generator, kernel, scores_
 
 from floorline import ops
 from floorline.hardware.device import A100, H100
-from floorline.kernels.neighborhood import models, peers, plan, reference, spec
+from floorline.kernels.neighborhood import models, op, peers, plan, reference, spec
 from floorline.kernels.runtime.plan_choice import device_info
+from floorline.kernels.runtime.planned_call import record_calls
 
 attend = ops.neighborhood_attention_3d
 WINDOWS = [(3, 5, 5), (3, 7, 7), (11, 11, 11)]
@@ -315,6 +316,16 @@ def test_the_tile_follows_the_grid_and_the_kernel_the_window():
     assert chosen((18, 32, 48), (3, 11, 11)) == chosen((18, 32, 48), (7, 7, 7)) == ("wgmma", 2, 12)
     assert chosen((18, 32, 48), (9, 5, 5)) == chosen((18, 32, 48), (11, 11, 11)) == ("wgmma", 2, 8)
     assert all(chosen((18, 32, 48), window)[0] == "portable" for window in ((13, 3, 3), (3, 3, 15), (5, 21, 13)))
+
+
+@pytest.mark.parametrize(
+    ("window", "size", "dtype"), [((3, 7, 7), 64, torch.float16), ((1, 5, 3), 128, torch.bfloat16)], ids=str
+)
+def test_the_self_test_compiles_the_calls_own_kernel_and_no_other(window, size, dtype):
+    q = torch.empty(1, 18, 32, 48, 8, size, dtype=dtype, device="meta")
+    (call,) = record_calls(lambda: attend(q, q, q, window), dry=True, implementation="reference")
+    (tested,) = record_calls(op._selftest(torch.device("cpu")), dry=True, plan=plan.default(call.problem, H100))
+    assert (tested.problem.window, tested.problem.size, tested.args.q.dtype) == (window, size, dtype)
 
 
 @pytest.mark.parametrize(("ky", "kx"), [(1, 1), (5, 5), (7, 7), (3, 13), (9, 7)])

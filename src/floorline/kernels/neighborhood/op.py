@@ -1,5 +1,6 @@
 """`neighborhood_attention_3d`: its contract, checks and self-test."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from floorline.kernels.neighborhood import plan, reference, spec
 from floorline.kernels.runtime.op import Op
+from floorline.kernels.runtime.overrides import OVERRIDES, Overrides
 from floorline.kernels.runtime.tensor_meta import HALF_DTYPES, require_number
 
 MAX_HEAD_SIZE = 128
@@ -76,13 +78,22 @@ def _problem(args: plan.Args) -> plan.Problem:
         for meta in (args.q, args.k, args.v, args.out)
     )
     batch, frames, rows, columns, heads, size = args.q.shape
-    return plan.Problem(batch, (frames, rows, columns), heads, size, (args.kt, args.ky, args.kx), native)
+    window, fp16 = (args.kt, args.ky, args.kx), args.q.dtype == torch.float16
+    return plan.Problem(batch, (frames, rows, columns), heads, size, window, native, fp16)
 
 
 def _selftest(device: torch.device) -> Callable[[], Tensor]:
-    generator = torch.Generator(device).manual_seed(0)
-    q, k, v = torch.randn(3, 2, 14, 21, 27, 2, 64, generator=generator, device=device, dtype=torch.bfloat16)
-    return lambda: neighborhood_attention_3d(q, k, v, (3, 5, 5))
+    """Build a call on a ragged grid. The plan under test sets the window, the head size and the dtype."""
+
+    @functools.cache
+    def arguments() -> tuple[Tensor, Tensor, Tensor, plan.Triple]:
+        tested, generator = (OVERRIDES.get() or Overrides()).plan, torch.Generator(device).manual_seed(0)
+        grid = [size + more for size, more in zip(tested.window, (11, 16, 22), strict=True)]
+        dtype = torch.float16 if tested.fp16 else torch.bfloat16
+        q, k, v = torch.randn(3, 2, *grid, 2, tested.size, generator=generator, device=device, dtype=dtype)
+        return q, k, v, tested.window
+
+    return lambda: neighborhood_attention_3d(*arguments())
 
 
 _OP = Op(

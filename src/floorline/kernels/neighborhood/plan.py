@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from floorline.hardware.device import Device
@@ -47,6 +47,7 @@ class Problem:
     size: int
     window: Triple
     native: bool  # every vector is at an address divisible by 16, and rows are under 2 GiB apart
+    fp16: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Plan:
     warps: int  # that hold queries
     keys: int  # in a step
     programs: int = 0  # that the GPU holds at once; not for "portable"
+    # What else a Gluon kernel is compiled for. The self-test reads these, so as to check and compile that kernel alone.
+    window: Triple = field(default=(3, 5, 5), compare=False)
+    size: int = field(default=64, compare=False)
+    fp16: bool = field(default=False, compare=False)
 
     @property
     def implementation(self) -> str:
@@ -203,7 +208,7 @@ def _gluon_plans(problem: Problem, device: Device) -> list[Plan]:
             Plan("wgmma", n, 2, WGMMA_QUERIES // (2 * n), 12, 4 * (kx + 3), programs) for n in WGMMA_FRAMES if n > kt
         )
         plans += itertools.islice(filter(fits, deep), 1)
-    return plans
+    return [replace(plan, window=problem.window, size=problem.size, fp16=problem.fp16) for plan in plans]
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
