@@ -16,6 +16,7 @@ import triton.language as tl
 
 from floorline.kernels.gqa_decode.plan import Args, Plan, Problem, sharing, split_count, tile_rows
 from floorline.kernels.kv_int8.quant_math import largest, saturate
+from floorline.kernels.parts.addressing import load_clamped
 from floorline.kernels.parts.softmax import LOG2_E, split_range
 from floorline.kernels.parts.split_kv import SplitMerge, store_result
 from floorline.kernels.planning import ceil_div
@@ -62,11 +63,6 @@ def tile_coords(tile_row, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.
 @triton.jit
 def batch_size(ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr):
     return tl.num_programs(0) // ((GROUP * TOKENS + ROWS - 1) // ROWS * KV_HEADS)
-
-
-@triton.jit
-def load_clamped(address, least, most):
-    return tl.minimum(tl.maximum(tl.load(address), least), most).to(tl.int32)
 
 
 @triton.jit

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 from floorline.kernels.gqa_decode import addressing
-from floorline.kernels.gqa_decode.addressing import KVRange, load_clamped
+from floorline.kernels.gqa_decode.addressing import KVRange
 from floorline.kernels.gqa_decode.portable import Side, attend_keys
 from floorline.kernels.gqa_prefill.plan import Args, Plan, Problem
-from floorline.kernels.parts.addressing import load_vectors
+from floorline.kernels.parts.addressing import load_clamped, load_vectors
 from floorline.kernels.parts.softmax import LOG2_E, finalize
 from floorline.kernels.planning import next_power_of_2
 from floorline.kernels.runtime.launch import Launch

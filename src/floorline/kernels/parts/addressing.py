@@ -34,3 +34,9 @@ def load_vectors(starts, wanted, SIZE: tl.constexpr, PADDED: tl.constexpr):
 def prefetch_l2(pointers):
     """Fetch each pointer's line into L2. All must be inside their buffers. The interpreter cannot run this."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def load_clamped(address, least, most):
+    """Load an int32 or int64 offset or length that nothing has checked, as an int32 within the bounds."""
+    return tl.minimum(tl.maximum(tl.load(address), least), most).to(tl.int32)

@@ -11,6 +11,7 @@ since under a mask they take longest. Packed sequences are taken one after anoth
 from typing import Any, NamedTuple
 
 from floorline.kernels.parts import ptx
+from floorline.kernels.parts.addressing import load_clamped
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.gluon import gl, jit
 
@@ -107,29 +108,24 @@ class Tile(NamedTuple):
 
 
 @jit
-def _load_clamped(pointer, least, most):
-    return gl.minimum(gl.maximum(gl.load(pointer), least), most).to(gl.int32)
-
-
-@jit
 def _packed_sequence(index, sched, C: gl.constexpr):
     """Describe a sequence. The two after the last are the rows that none owns, at the end and at the start."""
     count, owned = sched.num_seqs, index < sched.num_seqs
     real = gl.minimum(index, count - 1)
-    q_start = _load_clamped(sched.cu_seqlens + gl.minimum(index, count), 0, sched.q_len)
-    q_end = _load_clamped(sched.cu_seqlens + gl.where(owned, index + 1, 0), 0, sched.q_len)
+    q_start = load_clamped(sched.cu_seqlens + gl.minimum(index, count), 0, sched.q_len)
+    q_end = load_clamped(sched.cu_seqlens + gl.where(owned, index + 1, 0), 0, sched.q_len)
     q_start, q_end = gl.where(index == count + 1, 0, q_start), gl.where(index == count, sched.q_len, q_end)
     k_start, first_key, kv_len = 0 * index, 0 * index, sched.kv_len
     if sched.cu_seqlens_k is not None:
-        k_start = _load_clamped(sched.cu_seqlens_k + real, 0, kv_len)
-        kv_len = _load_clamped(sched.cu_seqlens_k + real + 1, k_start, kv_len) - k_start
+        k_start = load_clamped(sched.cu_seqlens_k + real, 0, kv_len)
+        kv_len = load_clamped(sched.cu_seqlens_k + real + 1, k_start, kv_len) - k_start
     if sched.kv_indptr is not None:
-        k_start = _load_clamped(sched.kv_indptr + real, 0, kv_len)
-        kv_len = (_load_clamped(sched.kv_indptr + real + 1, k_start, kv_len) - k_start) * C.page_size
+        k_start = load_clamped(sched.kv_indptr + real, 0, kv_len)
+        kv_len = (load_clamped(sched.kv_indptr + real + 1, k_start, kv_len) - k_start) * C.page_size
     if sched.seq_lens is not None:
-        kv_len = _load_clamped(sched.seq_lens + real, 0, kv_len)
+        kv_len = load_clamped(sched.seq_lens + real, 0, kv_len)
     if sched.first_key is not None:
-        first_key = _load_clamped(sched.first_key + real, 0, kv_len)
+        first_key = load_clamped(sched.first_key + real, 0, kv_len)
     q_end = gl.where(index > count + 1, 0, q_end)
     return Sequence(gl.where(owned, index, -1), q_start, q_end, k_start, first_key, gl.where(owned, kv_len, 0))
 
