@@ -14,7 +14,6 @@ from floorline.kernels.runtime import compat
 pytestmark = pytest.mark.slow
 KNOWN_SPILLS = {
     "3.8.0": [("mla_prefill_kernel", "spills 16 bytes a thread")],
-    "3.9.0": [("gqa_stream_kernel", "spills 8 bytes a thread")],
 }
 
 

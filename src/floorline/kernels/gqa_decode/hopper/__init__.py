@@ -1,22 +1,17 @@
 """The two Gluon kernels: `direct` for a few hundred keys, and `streaming` for all else."""
 
-from torch.torch_version import TorchVersion
-
 from floorline.kernels.gqa_decode.addressing import arguments, sharing_arguments, split_merge
 from floorline.kernels.gqa_decode.hopper.direct import gqa_direct_kernel
 from floorline.kernels.gqa_decode.hopper.streaming import gqa_stream_kernel
 from floorline.kernels.gqa_decode.plan import Args, Plan, Problem, grid, split_count, suits_direct
 from floorline.kernels.parts.split_kv_pdl import pdl_merge_launch
-from floorline.kernels.runtime.compat import triton_version
 from floorline.kernels.runtime.launch import Launch
 
 
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     common, num_splits = arguments(problem, plan, args), split_count(problem, plan)
-    # Left to itself, ptxas delays loads to save registers. Given all 255, it spills in the INT8 kernel, and under
-    # Triton 3.9 also at 248, unless it balances the batch.
-    registers = 240 if problem.int8 and not plan.longest_first and TorchVersion(triton_version()) >= "3.9" else 248
-    options = {"num_warps": plan.warps, "maxnreg": registers, "launch_pdl": True}
+    # Left to itself, ptxas delays loads to save registers. Given all 255, it spills in the INT8 kernel.
+    options = {"num_warps": plan.warps, "maxnreg": 248, "launch_pdl": True}
     if plan.stages == 1 and suits_direct(problem):
         channels = min(plan.channels, problem.head_size)
         programs = (*grid(problem, plan)[:2], problem.head_size // channels)
