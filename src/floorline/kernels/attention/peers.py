@@ -21,7 +21,8 @@ from floorline.kernels.case_types import Inputs, Peer, Prepared, on_new_inputs
 from floorline.kernels.peers import FA3, FA4, FLASHINFER, fastest
 from floorline.kernels.spec_types import Axes
 
-FLASHINFER_WORKSPACE_BYTES = 2**27
+FLASHINFER_BACKENDS = ("fa3", "fa2")  # only the first uses wgmma, and only the second splits keys and packs heads
+FLASHINFER_WORKSPACE_BYTES = 2**28
 SPLIT_BELOW_QUERIES = 1024  # longer calls fill the GPU without splitting their keys
 
 
@@ -134,31 +135,34 @@ def _fa4(call: Call) -> Sequence[Setting]:
     ]
 
 
-def _flashinfer(call: Call) -> Sequence[Setting]:
-    """Plan its Hopper backend, which is not timed. Only its paged kernel takes sinks."""
-    import flashinfer
+def _flashinfer_planned(call: Call, backend: str) -> Prepared:
+    """Prepare its ragged wrapper, whose plan is not timed. Sinks are a variant that it compiles on request."""
+    from flashinfer import BatchAttentionWithAttentionSinkWrapper, BatchPrefillWithRaggedKVCacheWrapper
 
     q, k, v = (t.flatten(0, -3) for t in (call.q, call.k, call.v))
     bounds = call.bounds or [
         torch.arange(len(t) + 1, dtype=torch.int32, device=q.device) * t.shape[1] for t in (call.q, call.k)
     ]
+    scale, left = q.shape[2] ** -0.5 if call.scale is None else call.scale, (call.window or 0) - 1
+    variant, extras, reset = {}, [], None
+    if call.sink is not None:
+        _, variant["jit_args"], variant["jit_kwargs"] = BatchAttentionWithAttentionSinkWrapper._sink_jit_args(
+            q.device, backend, q.dtype, q.dtype, q.shape[2], v.shape[2], left
+        )
+        floats = call.sink.float()
+        extras, reset = [floats, scale], functools.partial(floats.copy_, call.sink)
     workspace = torch.empty(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=q.device)
-    scale, heads = q.shape[2] ** -0.5 if call.scale is None else call.scale, (q.shape[1], *k.shape[1:])
-    options = {"window_left": (call.window or 0) - 1, "q_data_type": q.dtype, "kv_data_type": q.dtype}
-    shape = (*call.q.shape[:-1], v.shape[2])
-    if (sink := call.sink) is not None:
-        sizes, floats = {"head_dim_qk": q.shape[2], "head_dim_vo": v.shape[2]}, sink.float()
-        paged = flashinfer.BatchAttentionWithAttentionSinkWrapper(workspace, backend="fa3", **sizes, **options)
-        pages = torch.arange(len(k), dtype=torch.int32, device=q.device)
-        paged.plan(*bounds, pages, torch.ones_like(bounds[1][1:]), *heads, 1, causal=call.causal, **options)
-        attend = functools.partial(paged.run, q, (k[:, None], v[:, None]), floats, scale)
-        return [lambda: Prepared(attend, lambda: floats.copy_(sink), lambda out: (out.view(shape),))]
-    ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, backend="fa3")
-    ragged.plan(*bounds, *heads, head_dim_vo=v.shape[2], causal=call.causal, sm_scale=scale, **options)
-    attend = functools.partial(ragged.run, q, k, v, return_lse=call.bounds is not None)
+    wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace, backend=backend, **variant)
+    sizes = (q.shape[1], *k.shape[1:], v.shape[2])
+    wrapper.plan(*bounds, *sizes, causal=call.causal, sm_scale=scale, window_left=left, q_data_type=q.dtype)
+    attend = functools.partial(wrapper.run, q, k, v, *extras, return_lse=call.bounds is not None)
     if call.bounds:
-        return [lambda: Prepared(attend, finish=lambda results: (results[0], results[1].T * math.log(2)))]
-    return [lambda: Prepared(attend, finish=lambda out: (out.view(shape),))]
+        return Prepared(attend, finish=lambda results: (results[0], results[1].T * math.log(2)))
+    return Prepared(attend, reset, lambda out: (out.view(*call.q.shape[:-1], -1),))
+
+
+def _flashinfer(call: Call) -> Sequence[Setting]:
+    return [functools.partial(_flashinfer_planned, call, backend) for backend in FLASHINFER_BACKENDS]
 
 
 def _best(backend: Backend, call: Call) -> tuple[Prepared, Callable[[Any], Any]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from floorline.kernels.attention.peers import FLASHINFER_BACKENDS
 from floorline.kernels.case_types import Inputs, Peer, Prepared, on_new_inputs
 from floorline.kernels.gqa_decode import peers as decode
 from floorline.kernels.peers import FA4, FLASHINFER, fastest
@@ -13,8 +14,11 @@ from floorline.kernels.peers import FA4, FLASHINFER, fastest
 def _flashinfer(inputs: Inputs) -> Prepared:
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
-    wrapper = BatchPrefillWithPagedKVCacheWrapper(decode.flashinfer_workspace(inputs))
-    return decode.flashinfer_plan(wrapper, inputs, decode.query_starts(inputs), causal=True)
+    def planned(backend: str) -> Prepared:
+        wrapper = BatchPrefillWithPagedKVCacheWrapper(decode.flashinfer_workspace(inputs), backend=backend)
+        return decode.flashinfer_plan(wrapper, inputs, decode.query_starts(inputs), causal=True)
+
+    return fastest(functools.partial(planned, backend) for backend in FLASHINFER_BACKENDS)
 
 
 def _fa4(inputs: Inputs) -> Prepared:
