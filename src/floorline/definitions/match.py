@@ -99,14 +99,11 @@ def _constant(definition: Definition, argument: Argument) -> float | None:
     return next((float(*values) for values in sources if len(values) == 1), None)
 
 
-def _bind(
-    definition: Definition, signature: Signature, renames: Mapping[str, str]
-) -> tuple[dict[str, Argument], dict[str, str], dict[str, str]]:
-    """Return our argument for each of the definition's tensors, their dtypes, and its name for each of our axes."""
+def _match(definition: Definition, signature: Signature, renames: Mapping[str, str]) -> KernelMatch:
     paired = _pair(definition.inputs, signature.inputs, renames) | _pair(definition.outputs, signature.outputs, renames)
     tensors, constants = definition.inputs | definition.outputs, definition.constants
     dtypes = {argument.name: tensors[name].dtype for name, argument in paired.items()}
-    axes: dict[str, str] = {}
+    axes: dict[str, str] = {}  # the definition's name for each of ours
     for name, argument in paired.items():
         shape, dtype = tensors[name].shape, tensors[name].dtype
         if argument.axes is None and shape is None:
@@ -121,11 +118,7 @@ def _bind(
             if constants.get(first, first) != constants.get(theirs, theirs):
                 raise _Mismatch(f"{name} has axis {theirs} where {first} is expected")
     named = (*signature.axes, *signature.optional_axes)  # some size no tensor
-    return paired, dtypes, {name: name for name in named if name in definition.axes} | axes
-
-
-def _match(definition: Definition, signature: Signature, renames: Mapping[str, str]) -> KernelMatch:
-    paired, dtypes, axes = _bind(definition, signature, renames)
+    axes = {name: name for name in named if name in definition.axes} | axes
     unpaired = [each for each in signature.inputs if each.axes is None and each not in paired.values()]
     fixed = {each.name: value for each in unpaired if (value := _constant(definition, each)) is not None}
     names = {name: argument.name for name, argument in paired.items()}
