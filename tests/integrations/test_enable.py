@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import inspect
 import pickle
 import random
 import weakref
@@ -18,12 +19,20 @@ from support.kernels import DEVICE  # noqa: E402
 from support.tiny_models import FAMILIES, HEAD, SIZES, Judge, family, generate, token_ids  # noqa: E402
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 from transformers import DynamicCache  # noqa: E402
+from transformers.models.qwen3_5 import modeling_qwen3_5  # noqa: E402
 
 from floorline import ops, step_ops  # noqa: E402
 from floorline.integrations.transformers import Int8Cache, enable, stores  # noqa: E402
 from floorline.integrations.transformers.experts import round_to_mxfp4  # noqa: E402
 
 INT8_ALLOWED = 3  # times the stock model's error
+
+
+@pytest.fixture(autouse=True)
+def _without_fla(monkeypatch):
+    """Have the stock Qwen3.5 take transformers' torch code. fla, if installed, autotunes for minutes on a GPU."""
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+        monkeypatch.setattr(modeling_qwen3_5, name, inspect.unwrap(getattr(modeling_qwen3_5, name)))
 
 
 @pytest.fixture
