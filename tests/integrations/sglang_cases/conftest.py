@@ -29,10 +29,21 @@ def _plugin():
 
     is_torchvision_available()  # the answer is kept, so transformers never uses the stand-in
     sys.meta_path.append(StandIns())
-    os.environ["FLOORLINE_SGLANG"] = "linear,gdn,qsa,mla"
+    os.environ["FLOORLINE_SGLANG"] = "linear,gdn,qsa,mla,router,experts"
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+
+
+@pytest.fixture(scope="session")
+def one_rank(_plugin, tmp_path_factory):
+    from sglang.srt.distributed import parallel_state
+    from sglang.test.test_utils import publish_build_topology
+
+    store = f"file://{tmp_path_factory.mktemp('store')}/file"
+    parallel_state.init_distributed_environment(1, 0, store, 0, "gloo")
+    publish_build_topology(tp_size=1, ep_size=1, pp_size=1)
+    parallel_state.initialize_model_parallel(backend="gloo")
 
 
 @pytest.fixture

@@ -7,17 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from support.near import assert_near
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_rank(_plugin, tmp_path_factory):
-    from sglang.srt.distributed import parallel_state
-    from sglang.test.test_utils import publish_build_topology
-
-    store = f"file://{tmp_path_factory.mktemp('store')}/file"
-    parallel_state.init_distributed_environment(1, 0, store, 0, "gloo")
-    publish_build_topology(tp_size=1, ep_size=1, pp_size=1)
-    parallel_state.initialize_model_parallel(backend="gloo")
+pytestmark = pytest.mark.usefixtures("one_rank")
 
 
 def make_mlp(name="llama.LlamaMLP", dtype=torch.bfloat16):
@@ -32,11 +24,6 @@ def make_mlp(name="llama.LlamaMLP", dtype=torch.bfloat16):
 def expected(mlp, x):
     gate, up = F.linear(x.double(), mlp.gate_up_proj.weight.double()).chunk(2, -1)
     return F.linear(F.silu(gate) * up, mlp.down_proj.weight.double())
-
-
-def assert_near(actual, wanted):
-    assert actual.shape == wanted.shape
-    assert (actual - wanted).norm() <= 0.01 * wanted.norm()
 
 
 @pytest.mark.parametrize("name", ["llama.LlamaMLP", "qwen2.Qwen2MLP", "qwen2_moe.Qwen2MoeMLP"])

@@ -6,6 +6,7 @@ from types import SimpleNamespace as Stub
 
 import pytest
 import torch
+from support.near import assert_near
 
 from floorline import ops
 
@@ -69,11 +70,6 @@ def attend(q, keys, sink):
     scores = 0.05 * q.double() @ keys.double().T
     weights = torch.cat([scores, sink[:, None]], 1).softmax(1)[:, :-1]
     return weights @ keys.double(), scores.amax(1), scores.logsumexp(1)
-
-
-def assert_near(actual, wanted):
-    assert actual.shape == wanted.shape
-    assert (actual - wanted).norm() <= 0.01 * wanted.norm()
 
 
 @pytest.mark.parametrize("legacy", [True, False])

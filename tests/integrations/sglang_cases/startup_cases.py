@@ -25,7 +25,7 @@ def start(monkeypatch, caplog):
 
 
 def test_every_hook_fits_this_release(start):
-    assert start("linear,gdn, qsa,mla")[0] == "floorline serves linear, gdn, qsa, mla"
+    assert start("linear,gdn, qsa,mla,router,experts")[0] == "floorline serves linear, gdn, qsa, mla, router, experts"
 
 
 def test_a_list_picks_parts_and_a_misspelt_one_is_named(start):

@@ -22,7 +22,7 @@ class Part(NamedTuple):
     measured: bool  # as no slower than SGLang's own code, in its engine on Hopper; only those are on by default
 
 
-PARTS = (Part("linear", True), Part("gdn", False), Part("qsa", False), Part("mla", False))
+PARTS = (Part("linear", True), *(Part(name, False) for name in ("gdn", "qsa", "mla", "router", "experts")))
 
 # Plugins load before SGLang sets up logging, where an INFO line would be lost.
 log = logging.getLogger("floorline.sglang")
