@@ -1,6 +1,7 @@
 """Humming as the grouped GEMM's peer."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from floorline.kernels.quantize_fp8.reference import quantize_activations_fp8
 _GROUPED = "grouped_contiguous"
 
 
-def humming_layer(w: torch.Tensor, w_scale: torch.Tensor, fp8: bool) -> Any:
+def _humming_layer(w: torch.Tensor, w_scale: torch.Tensor, fp8: bool) -> Any:
     """Build a layer with the weights repacked, and padded to whole tiles, as SGLang has Humming do once at load."""
     from humming.layer import HummingLayer
 
@@ -26,6 +27,32 @@ def humming_layer(w: torch.Tensor, w_scale: torch.Tensor, fp8: bool) -> Any:
     layer.load_from_tensors({"weight": w, "weight_scale": w_scale})
     layer.transform()
     return layer
+
+
+class HummingWeights:
+    """A layer of repacked weights, which `refresh` brings up to date."""
+
+    def __init__(self, w: torch.Tensor, w_scale: torch.Tensor, fp8: bool) -> None:
+        self.layer = layer = _humming_layer(w, w_scale, fp8)
+        self._reset = on_new_inputs(
+            {"w": w, "w_scale": w_scale},
+            lambda: layer.load_state_dict(_humming_layer(w, w_scale, fp8).state_dict()),
+            converted=True,
+        )
+
+    def refresh(self) -> None:
+        self._reset()
+
+
+_in_use = weakref.WeakValueDictionary[tuple[object, ...], HummingWeights]()
+
+
+def humming_weights(w: torch.Tensor, w_scale: torch.Tensor, fp8: bool) -> HummingWeights:
+    """Return the one copy that all of Humming's settings share, since a layer's weights take gigabytes."""
+    key = (w.data_ptr(), w_scale.data_ptr(), w.shape, fp8)
+    weights = _in_use[key] = _in_use.get(key) or HummingWeights(w, w_scale, fp8)
+    weights.refresh()
+    return weights
 
 
 def humming_tuning(config: Any, rows: int, gemm_type: str) -> dict[str, Any]:
@@ -46,19 +73,20 @@ def _operands(inputs: Inputs, fp8: bool) -> dict[str, torch.Tensor]:
 
 def _humming(inputs: Inputs, fp8: bool, split: bool) -> Prepared:
     inputs = with_unsigned_bytes(inputs)
-    layer, operands = humming_layer(inputs["w"], inputs["w_scale"], fp8), _operands(inputs, fp8)
+    weights, operands = humming_weights(inputs["w"], inputs["w_scale"], fp8), _operands(inputs, fp8)
 
     def convert() -> None:
-        layer.load_state_dict(humming_layer(inputs["w"], inputs["w_scale"], fp8).state_dict())
+        weights.refresh()
         for name, value in _operands(inputs, fp8).items():
             operands[name].copy_(value)
 
-    tuning = humming_tuning(layer.humming_config, len(operands["inputs"]), _GROUPED)
+    tuning = humming_tuning(weights.layer.humming_config, len(operands["inputs"]), _GROUPED)
     tuning["use_stream_k"] = split
     for name in ("block_shape", "warp_shape") if fp8 else ():  # from 128 rows up, its FP8 tiles are 30 times slower
         tuning[name] = (min(tuning[name][0], 96), *tuning[name][1:])
     settings = {"compute_config": {"gemm_type": _GROUPED}, "tuning_config": [[0, 2**30, tuning]]}
-    return Prepared(functools.partial(layer, **operands, **settings), on_new_inputs(inputs, convert, converted=True))
+    call = functools.partial(weights.layer, **operands, **settings)
+    return Prepared(call, on_new_inputs(inputs, convert, converted=True))
 
 
 def _peer(name: str, fp8: bool, split: bool, **options: Any) -> Peer:

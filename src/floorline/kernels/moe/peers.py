@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from floorline.kernels.case_types import Inputs, Prepared, on_new_inputs, with_unsigned_bytes
-from floorline.kernels.grouped_gemm_fp8_fp4.peers import humming_layer, humming_tuning
+from floorline.kernels.grouped_gemm_fp8_fp4.peers import humming_tuning, humming_weights
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import WEIGHT_GROUP
 from floorline.kernels.peers import FLASHINFER, HUMMING, TRITON_KERNELS, fastest
 from floorline.kernels.planning import ceil_div
 
 Tensors = dict[str, Tensor]
 GLUE_BLOCK = 1024
-REPACKED_EXPERTS = 8  # at a time, since repacking makes temporaries many times their size
+FLASHINFER_MAX_TOKENS = 2**20  # one for all calls, since its tuner forgets a value that it has seen before another
+REPACKED_BYTES = 2**28  # at a time, since repacking makes temporaries several times their size
 
 
 def _derived(inputs: Inputs, names: tuple[str, ...], make: Callable[[], Tensors]) -> tuple[Tensors, Callable[[], None]]:
@@ -45,19 +46,31 @@ def _sorted_pairs(inputs: Inputs) -> Tensors:
     }
 
 
-def _padded(inputs: Inputs, width_unit: int, inner_unit: int) -> Tensors:
+def _padded(name: str, plain: Tensor, width_unit: int, inner_unit: int) -> Tensor:
     """Pad D and I with weights of 0. `w13` and its scales become [E, 2, I, ...]."""
-    width, inner = inputs["w2"].shape[1], inputs["w13"].shape[1] // 2
-    more_width, more_inner = -width % width_unit, -inner % inner_unit
-    padded = {}
-    for suffix, per_byte, fill in (("", 2, 0), ("_scale", WEIGHT_GROUP, 127)):
-        w13, w2 = inputs[f"w13{suffix}"].unflatten(1, (2, inner)), inputs[f"w2{suffix}"]
-        padded[f"w13{suffix}"] = pad(w13, (0, more_width // per_byte, 0, more_inner), value=fill)
-        padded[f"w2{suffix}"] = pad(w2, (0, more_inner // per_byte, 0, more_width), value=fill)
-    return padded
+    per_byte, fill = (WEIGHT_GROUP, 127) if name.endswith("_scale") else (2, 0)
+    row_unit, k_unit = (width_unit, inner_unit) if name.startswith("w2") else (inner_unit, width_unit)
+    plain = plain if name.startswith("w2") else plain.unflatten(1, (2, -1))
+    return pad(plain, (0, -plain.shape[-1] % (k_unit // per_byte), 0, -plain.shape[-2] % row_unit), value=fill)
 
 
-_PACKED = ("w13", "w13_scale", "w2", "w2_scale")
+def _repacked(
+    inputs: Inputs, names: tuple[str, ...], repack: Callable[[str, Tensor], Tensor]
+) -> tuple[Tensors, Callable[[], None]]:
+    """Do `_derived` for weights, a few experts at a time. Zeros follow the last, since triton_kernels reads past it."""
+    made: Tensors = {}
+
+    def convert() -> None:
+        for name in names:
+            experts, step = len(inputs[name]), ceil_div(REPACKED_BYTES, inputs[name][0].numel())
+            for first in range(0, experts, step):
+                part = repack(name, inputs[name][first : first + step])
+                if name not in made:
+                    made[name] = part.new_zeros(experts + 1, *part.shape[1:])[:experts]
+                made[name][first : first + step] = part
+
+    convert()
+    return made, on_new_inputs({name: inputs[name] for name in names}, convert, converted=True)
 
 
 def _blocks_of_pairs(inputs: Inputs, block: int) -> Tensors:
@@ -82,21 +95,16 @@ def _humming(inputs: Inputs, indexed: bool) -> Prepared:
     resets, width, pair_rows = [refresh], x.shape[1], None if indexed else tables["pair_rows"]
 
     def projection(name: str, rows_per_input: int) -> Callable[[Tensor], Tensor]:
-        w, scale = inputs[name], inputs[f"{name}_scale"]
-        layer = humming_layer(w, scale, fp8=False)
-        tuning = humming_tuning(layer.humming_config, tokens * top_k, kind)
-
-        def repack() -> None:
-            layer.load_state_dict(humming_layer(w, scale, fp8=False).state_dict())
-
-        resets.append(on_new_inputs({"w": w, "scale": scale}, repack, converted=True))
+        weights = humming_weights(inputs[name], inputs[f"{name}_scale"], fp8=False)
+        tuning = humming_tuning(weights.layer.humming_config, tokens * top_k, kind)
+        resets.append(weights.refresh)
         routing: dict[str, Any] = {"expert_layout": tables["offsets"]}
         if indexed:
             blocks, refresh = _derived(inputs, ("ids",), lambda: _blocks_of_pairs(inputs, tuning["block_shape"][0]))
             routing = {**blocks, "top_k": rows_per_input}
             resets.append(refresh)
         settings = {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": [[0, 2**30, tuning]]}
-        return functools.partial(layer, **routing, **settings)
+        return functools.partial(weights.layer, **routing, **settings)
 
     gate_up, down = projection("w13", top_k), projection("w2", 1)
 
@@ -122,6 +130,8 @@ def _triton_kernels(inputs: Inputs) -> Prepared:
     from triton_kernels.tensor import Tensor as Packed
     from triton_kernels.tensor_details.layout import HopperMXScaleLayout, HopperMXValueLayout
 
+    from floorline.kernels.moe import peer_kernels
+
     inputs = with_unsigned_bytes(inputs)
     x, (tokens, top_k), experts = inputs["x"], inputs["ids"].shape, len(inputs["w13"])
     tables, refresh = _derived(inputs, ("ids", "weights"), lambda: _sorted_pairs(inputs))
@@ -134,25 +144,24 @@ def _triton_kernels(inputs: Inputs) -> Prepared:
         shape = (experts, *sizes[name.removesuffix("_scale")])
         return HopperMXScaleLayout(shape, 1, warps) if name.endswith("_scale") else HopperMXValueLayout(shape, 1)
 
-    def swizzled(names: tuple[str, ...], warps: int = 0) -> Tensors:
-        """The first expert is repeated at the end, since a ragged last step of K reads past the scales."""
-        parts: dict[str, list[Tensor]] = {name: [] for name in names}
-        for chosen in torch.arange(experts + 1, device=x.device).remainder(experts).split(REPACKED_EXPERTS):
-            padded = _padded({name: inputs[name][chosen] for name in _PACKED}, WEIGHT_GROUP, 64)
-            for name in names:
-                plain = padded[name].transpose(1, 2).flatten(1, 2) if name.startswith("w13") else padded[name]
-                parts[name].append(layout(name, warps).swizzle_data(plain.mT).mT)
-        return {name: torch.cat(each)[:experts].mT for name, each in parts.items()}
+    def swizzled(name: str, plain: Tensor, warps: int = 0) -> Tensor:
+        plain = _padded(name, plain, WEIGHT_GROUP, 64)
+        plain = plain.transpose(1, 2).flatten(1, 2) if name.startswith("w13") else plain
+        if name.endswith("_scale"):
+            return layout(name, warps).swizzle_data(plain.mT).mT
+        return peer_kernels.to_hopper_value_layout(plain)
 
-    codes, repack = _derived(inputs, ("w13", "w2"), lambda: swizzled(("w13", "w2")))
-    w13, w2 = (Packed(Storage(codes[name], layout(name, 0)), FP4, [experts, *sizes[name]]) for name in sizes)
+    codes, repack = _repacked(inputs, ("w13", "w2"), swizzled)
+    w13, w2 = (Packed(Storage(codes[name].mT, layout(name, 0)), FP4, [experts, *sizes[name]]) for name in sizes)
 
     def with_warps(warps: int) -> Prepared:
         names = ("w13_scale", "w2_scale")
-        scales, rescale = _derived(inputs, names, lambda: swizzled(names, warps))
+        scales, rescale = _repacked(inputs, names, functools.partial(swizzled, warps=warps))
         first, second = (
             ogs.PrecisionConfig(
-                weight_scale=Packed(Storage(scales[name], layout(name, warps)), shape=[experts, k // WEIGHT_GROUP, n])
+                weight_scale=Packed(
+                    Storage(scales[name].mT, layout(name, warps)), shape=[experts, k // WEIGHT_GROUP, n]
+                )
             )
             for name, (k, n) in zip(names, sizes.values(), strict=True)
         )
@@ -188,20 +197,18 @@ def _flashinfer(inputs: Inputs) -> Prepared:
     _require_flashinfer_build()
     inputs = with_unsigned_bytes(inputs)
 
-    def repacked() -> Tensors:
-        made = {}
-        for name, plain in _padded(inputs, 128, 128).items():
-            plain = plain.flip(1).flatten(1, 2) if name.startswith("w13") else plain
-            if name.endswith("_scale"):
-                made[name] = fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(plain, group_size=WEIGHT_GROUP)
-            else:
-                made[name] = fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(plain, "fp4")
-        return made
+    def interleaved(name: str, plain: Tensor) -> Tensor:
+        plain = _padded(name, plain, 128, 128)
+        plain = plain.flip(1).flatten(1, 2) if name.startswith("w13") else plain
+        if name.endswith("_scale"):
+            return fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(plain, group_size=WEIGHT_GROUP)
+        return fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(plain, "fp4")
 
     def converted() -> Tensors:
         return {"x": pad(inputs["x"], (0, -inputs["x"].shape[1] % 128)), "ids": inputs["ids"].int()}
 
-    (w, repack), (given, refresh) = _derived(inputs, _PACKED, repacked), _derived(inputs, ("x", "ids"), converted)
+    w, repack = _repacked(inputs, ("w13", "w13_scale", "w2", "w2_scale"), interleaved)
+    given, refresh = _derived(inputs, ("x", "ids"), converted)
 
     def call() -> Tensor:
         out = torch.empty_like(given["x"])
@@ -209,12 +216,12 @@ def _flashinfer(inputs: Inputs) -> Prepared:
             *(given["x"], given["ids"], inputs["weights"], w["w13"], w["w2"], out.dtype),
             quant_scales=[w["w13_scale"].view(torch.int32), w["w2_scale"].view(torch.int32)],
             use_w4_group_scaling=True,
-            tune_max_num_tokens=len(out),
+            tune_max_num_tokens=FLASHINFER_MAX_TOKENS,
             output=out,
         )
         return out
 
-    with autotune():
+    with autotune(tuning_buckets=(len(inputs["x"]),)):  # and not every size below it too
         call()
     return Prepared(call, lambda: (repack(), refresh()), lambda out: out[:, : inputs["x"].shape[1]])
 
