@@ -46,6 +46,7 @@ class Peer:
     install: str = field(default="", kw_only=True)  # how to get `package`, in the version of the recorded runs
     on_cpu: bool = False
     compiles: bool = False  # anew for each shape and process, which its host cost is not worth
+    dtypes: tuple[str, ...] | None = field(default=None, kw_only=True)  # of the first input; None for any
     suits: Callable[[Axes], bool] = lambda axes: True  # the shapes at which it is worth timing
 
     @property

@@ -164,8 +164,9 @@ def _family_candidates(job: Job, session: DeviceSession, announce: Announce) -> 
         yield candidate(ours, "ours", job.ours_skipped)
     if on_gpu and not job.ours_skipped:
         yield from (candidate(variant, "variant") for variant in case.variants)
+    dtype = next(iter(job.definition.inputs.values())).dtype
     for peer in case.peers:
-        if (on_gpu or peer.on_cpu) and peer.suits(axes):
+        if (on_gpu or peer.on_cpu) and peer.suits(axes) and dtype in (peer.dtypes or (dtype,)):
             absent = peer.package and peer_version(peer) is None
             yield candidate(peer, "peer", peer.absence if absent else None)
 

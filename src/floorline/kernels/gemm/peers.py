@@ -26,8 +26,6 @@ def _deepgemm(inputs: Inputs) -> Prepared:
         deep_gemm.bf16_gemm_nt(a, b, out, compiled_dims="nk")
         return out
 
-    if a.dtype != torch.bfloat16:
-        raise NotImplementedError("DeepGEMM has no fp16 kernel")
     return Prepared(call)
 
 
@@ -46,6 +44,6 @@ def _quack(inputs: Inputs) -> Prepared:
 
 PEERS = (
     Peer("cuBLAS", _cublas),
-    DEEPGEMM.peer("DeepGEMM", _deepgemm, compiles=True),
+    DEEPGEMM.peer("DeepGEMM", _deepgemm, compiles=True, dtypes=("bfloat16",)),
     QUACK.peer("quack", _quack),
 )

@@ -19,8 +19,9 @@ from floorline.kernels.planning import ceil_div
 
 Prepare = Callable[[Inputs], Prepared]
 FP8 = torch.float8_e4m3fn
-# e4m3 has 3 bits of fraction for bf16's 7. A peer that rounds the cache, q and the probs to it has rows 9% off.
-FP8_SLACK = 32
+# e4m3 has 3 bits of fraction for bf16's 7. A peer that rounds the cache, q and the probs to it has rows 9% off, and
+# single elements of a short sequence further off than a long one's are large.
+FP8_SLACK = 64
 VIEW_PAGE = 64  # tokens, where a contiguous cache is viewed as pages
 WORKSPACE_BYTES = 2**28  # of FlashInfer
 
