@@ -87,7 +87,7 @@ def _dequantised(inputs: Inputs) -> Prepared:
 
     unscaled = {name: value for name, value in inputs.items() if name not in ("k_scale", "v_scale")}
     call = _ours(unscaled | {"k_cache": caches[0], "v_cache": caches[1]})
-    return Prepared(call, on_new_inputs(inputs, dequantise))
+    return Prepared(call, on_new_inputs(inputs, dequantise), slack=2)  # the copy is rounded to 16 bits
 
 
 def _first_pages(inputs: Inputs) -> Tensor:
