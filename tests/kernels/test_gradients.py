@@ -100,6 +100,45 @@ def test_an_overwritten_tensor_loses_its_old_derivative():
         out.sum().backward()
 
 
+@pytest.mark.parametrize("views", [False, True])
+def test_writes_in_place_lead_to_every_source(views):
+    leaves = [normal(2, 4, 16, seed=seed).requires_grad_() for seed in range(2)]
+    gains = [normal(16, seed=seed).requires_grad_() for seed in range(4)]
+    buffers = [2 * leaf for leaf in leaves]
+    x, residual = (buffer[1] if views else buffer for buffer in buffers)
+    for gain in (gains[0], gains[1], 2 * gains[2], 2 * gains[3]):
+        for _ in range(3):
+            version = x._version
+            results = ops.rmsnorm(x, gain, residual=residual, return_residual=True, out=(x, residual))
+            assert [*map(id, results)] == [id(x), id(residual)]
+            assert x._version > version
+    for result in (x, residual, *buffers):
+        for source in (*leaves, *gains):
+            with forward_only("rmsnorm"):
+                torch.autograd.grad(result.sum() + source.sum(), source, retain_graph=True)
+
+
+def test_refilling_a_buffer_from_the_same_sources_adds_no_node():
+    x, weight, out, nodes = 2 * normal(4, 16).requires_grad_(), normal(16, 16).requires_grad_(), normal(4, 16), []
+    for _ in range(4):
+        nodes.append(ops.gemm(x, weight, out=out).grad_fn)
+    assert nodes[1] is nodes[2] is nodes[3]
+    other = normal(4, 16).requires_grad_()
+    out.copy_(other)  # a node of the same kind, but not the op's
+    with forward_only():
+        torch.autograd.grad(ops.gemm(x, weight, out=out).sum() + weight.sum(), weight)
+
+
+def test_outputs_that_were_refilled_apart_are_joined():
+    (x, residual), gain = (2 * normal(4, 16).requires_grad_() for _ in range(2)), normal(16).requires_grad_()
+    residual += (leaf := normal(4, 16).requires_grad_())
+    for each in (x, residual) * 3:
+        ops.rmsnorm(each, gain, out=each)
+    ops.rmsnorm(x, gain, residual=residual, return_residual=True, out=(x, residual))
+    with forward_only("rmsnorm"):
+        torch.autograd.grad(x.sum() + leaf.sum(), leaf)
+
+
 def test_a_saved_tensor_that_is_overwritten_is_noticed():
     x, weight = normal(4, 16), normal(16).requires_grad_()
     loss = (x * weight).sum()

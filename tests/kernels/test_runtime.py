@@ -258,11 +258,22 @@ def test_the_layout_guard_notices_every_change(monkeypatch, with_dynamo):
     if not with_dynamo:
         monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     a, b = torch.ones(4, 4), torch.ones(4)
-    guard = compat.layout_guard([a, b, b])
-    assert guard(a.clone(), *[b.clone()] * 2)
-    for changed in (a.T, a[:3], a.half(), a.to("meta"), a[None], a.clone().requires_grad_()):
-        assert not guard(changed, b, b)
-    assert not guard(a, b, b[:2])
+    guard = compat.layout_guard([a, b], [[4, 4], [4]], [[4, 1], [1]])
+    assert guard(a.clone(), b.clone())
+    for changed in (a.T, a[:3], a.half(), a.to("meta"), a[None], a.clone().requires_grad_(), None, 1.0):
+        assert not guard(changed, b)
+    assert not guard(a, b[:2])
+
+
+def test_calls_that_differ_only_in_which_tensors_they_give_do_not_share_a_launch():
+    x, y, weight = (torch.randn(shape, device=DEVICE) for shape in ((3, 8), (3, 8), (8,)))
+    shifted = torch.cat([x[0, :1], x.flatten()])[1:].view(3, 8)
+    for first, residual in [(x, None), (x, x), (x, y), (shifted, y), (y, shifted), (shifted, shifted)] * 2:
+        wanted = torch.nn.functional.rms_norm(first if residual is None else first + residual, [8], weight, 0.0)
+        with kernel():
+            torch.testing.assert_close(ops.rmsnorm(first, weight, 0.0, residual=residual), wanted)
+    with pytest.raises(TypeError, match=r"residual: must be a dense torch\.Tensor, got float"):
+        ops.rmsnorm(x, weight, 0.0, residual=1.0)
 
 
 def test_warmup_checks_its_arguments():

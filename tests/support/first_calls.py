@@ -66,20 +66,20 @@ def with_stand_in_driver():
     )
     weight = torch.empty(64, device="meta")
     (call,) = record_calls(lambda: ops.rmsnorm(weight.new_empty(3, 64), weight), dry=True, device=H100)
-    (launch,), order = call.launches(), [meta.position for meta in (*call.given, *call.missing)]
+    (launch,) = call.launches()
 
     def bind(i):
         time.sleep(0.01 * i)
         try:
-            return launch.direct(order)
+            return launch.direct()
         except RuntimeError:  # the one load that fails
-            return launch.direct(order)
+            return launch.direct()
 
     bound = at_once(bind)
     launch.kernel.device_caches.clear()
     gc.collect()
-    for each in bound:
-        each(0, [], [16] * len(order))
+    for run, values, _ in bound:
+        run(*values)
     assert len(launched) == THREADS
     return [function for function in launched if function not in loaded]
 

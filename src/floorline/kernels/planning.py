@@ -163,7 +163,7 @@ def _tables(planner: Planner, device: Device, user: bool, cache_folder: str | No
 
 def _tuned(planner: Planner, device: Device, problem: Any, user: bool = True) -> list[tuple[Path, dict[int, Any]]]:
     tables = _tables(planner, device, user, cache_dir_setting())
-    return [(path, table.get(problem_key(problem), {})) for path, table in tables]
+    return [(path, table.get(problem_key(problem), {})) for path, table in tables] if tables else []
 
 
 def choose(planner: Planner, problem: Any, device: Device, *, user: bool = True) -> Any:
@@ -173,7 +173,7 @@ def choose(planner: Planner, problem: Any, device: Device, *, user: bool = True)
     """
     default = planner.default(problem, device)
     for path, plans in _tuned(planner, device, problem, user):
-        for length in sorted(n for n in plans if 0.75 * n <= problem.length <= n):
+        for length in sorted([n for n in plans if 0.75 * n <= problem.length <= n]):
             if planner.default(tuned := dataclasses.replace(problem, length=length), device) != default:
                 break
             known = planner.candidates(tuned, device)

@@ -1,10 +1,11 @@
 """Every private torch and Triton name that the ops rely on, so that an upgrade is one edit."""
 
 import contextlib
+import functools
 import importlib.util
+import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,10 @@ empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], 
 )
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 increment_versions: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version  # skips inference tensors
+CopyNode: type = torch._C._functions.CopyBackwards  # type: ignore[attr-defined]
+is_tracing: Callable[[], bool] = torch._C._is_tracing
 below_autograd = torch._C._AutoDispatchBelowAutograd
+_set_creation_meta, _PLAIN_VIEW = torch._C._autograd._set_creation_meta, torch._C._autograd.CreationMeta.DEFAULT
 _KEYS_OF_PLAIN_TENSORS = {
     (torch._C.DispatchKeySet(backend) | torch._C.DispatchKeySet(autograd)).raw_repr()
     for backend, autograd in (
@@ -49,7 +53,8 @@ def failing_aliases(message: str, count: int) -> Callable[..., tuple[torch.Tenso
 
     It takes a quarter of the time of a `torch.autograd.Function`.
     """
-    return torch._C._functions.DelayedError(message, count)
+    node = torch._C._functions.DelayedError(message, count)
+    return node if count > 1 else lambda tensor: (node(tensor),)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,7 +69,8 @@ def follow_writes(tensor: torch.Tensor) -> bool:
     if not tensor._is_view():
         return True
     if not tensor.output_nr:
-        torch._C._autograd._set_creation_meta(tensor, torch._C._autograd.CreationMeta.DEFAULT)
+        _set_creation_meta(tensor, _PLAIN_VIEW)
+        return True
     try:
         _ = tensor.grad_fn
     except RuntimeError:
@@ -72,51 +78,39 @@ def follow_writes(tensor: torch.Tensor) -> bool:
     return True
 
 
-def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Return a test that its arguments have these tensors' shapes, strides, dtypes, devices and `requires_grad`.
+def layout_guard(
+    tensors: Sequence[torch.Tensor], shapes: list[list[int]], strides: list[list[int]]
+) -> Callable[..., bool]:
+    """Return a test that its arguments have these distinct tensors' types, layouts, devices and `requires_grad`.
 
     It holds none of them. Dynamo's own guard does this in one C++ call, several times faster than Python could.
     """
-    if len({*map(id, tensors)}) < len(tensors):  # Dynamo's guard refuses a tensor given twice
-        firsts = [next(j for j, other in enumerate(tensors) if other is t) for t in tensors]
-        repeats = [(i, j) for i, j in enumerate(firsts) if i != j]
-        distinct = [i == j for i, j in enumerate(firsts)]
-        guard = layout_guard([*compress(tensors, distinct)])
-
-        def with_repeats(*these: torch.Tensor) -> bool:
-            for i, j in repeats:
-                if these[i] is not these[j]:
-                    return False
-            return guard(*compress(these, distinct))
-
-        return with_repeats
     try:
-        sizes, strides = [[*t.shape] for t in tensors], [[*t.stride()] for t in tensors]
         guards: Any = torch._C._dynamo.guards
-        return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        return guards.TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
     except (AttributeError, TypeError):
 
-        def layouts(*these: torch.Tensor) -> list[Any]:
-            return [
-                t.layout == torch.strided and (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in these
-            ]
+        def layout(t: Any) -> Any:
+            dense = isinstance(t, torch.Tensor) and t.layout == torch.strided
+            return dense and (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad)
 
-        expected = layouts(*tensors)
-        return lambda *these: layouts(*these) == expected
+        expected = [*map(layout, tensors)]
+        return lambda *these: [*map(layout, these)] == expected and len({*map(id, these)}) == len(these)
+
+
+@functools.cache
+def _triton() -> Any:
+    import triton
+
+    return triton
 
 
 def triton_version() -> str:
-    import triton
-
-    return triton.__version__
+    return _triton().__version__
 
 
 def interpreting() -> bool:
-    if not HAVE_TRITON:
-        return False
-    import triton
-
-    return bool(triton.knobs.runtime.interpret)
+    return HAVE_TRITON and bool(_triton().knobs.runtime.interpret)
 
 
 @contextlib.contextmanager
@@ -136,25 +130,37 @@ def without_torchs_ptxas() -> Iterator[None]:
 
 def specialization(kernel: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Return the current device, and what of these arguments decides which compiled kernel Triton takes there."""
-    import triton
-
-    device = triton.runtime.driver.active.get_current_device()
+    device = _triton().runtime.driver.active.get_current_device()
     return device, *kernel.device_caches[device][-1](*arguments)[1]
 
 
-def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """Return a compiled kernel's `run`, and the arguments that stand between the stream and the kernel's own.
+def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...], list[tuple[Any, ...]]]:
+    """Return a compiled kernel's `run`, the arguments between the stream and the kernel's own, and its TMA formats.
 
     `run(*grid, stream, *those, *arguments)` skips Triton's binding, specialisation, cache lookup and launch hooks.
     It takes addresses for pointers, which also skips a driver query for each. They are valid while `compiled` lives.
+    If there are formats, `run` takes each descriptor as a tensor map, its sizes and its strides.
     """
     compiled._init_handles()  # loads the binary. `run` would not try again after a load that failed.
     run = compiled.run
-    if triton_version().startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
-        # One Python frame fewer. The arguments of the C function below it differ between releases.
-        flags = (run.launch_cooperative_grid, run.launch_pdl, None, None)
-        return run.launch, (compiled.function, *flags, compiled.packed_metadata, None, None, None)
-    return run, (compiled.function, compiled.packed_metadata, None, None, None)
+    if not triton_version().startswith("3.6.") or run.global_scratch_size or run.profile_scratch_size:
+        return run, (compiled.function, compiled.packed_metadata, None, None, None), []
+    # The C function below Triton's Python, which takes 2 us for each descriptor. Its arguments differ between releases.
+    flags = (run.launch_cooperative_grid, run.launch_pdl, None, None)
+    fixed = (compiled.function, *flags, compiled.packed_metadata, None, None, None)
+    maps = getattr(compiled.metadata, "tensordesc_meta", None)
+    if not maps or any(each["fp4_padded"] for each in maps):
+        return run.launch, fixed, []
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST as host_types
+
+    formats = [(m["swizzle"], m["elem_size"], host_types[m["elem_type"]], m["block_size"]) for m in maps]
+    return inspect.getclosurevars(run.launch).nonlocals["launcher"], fixed, formats
+
+
+@functools.cache
+def tensor_map_encoder() -> Callable[..., Any] | None:
+    """Return `encode(address, *format, shape, strides, pads_with_nan)`, for `direct_launcher`'s formats."""
+    return getattr(_triton().runtime.driver.active.utils, "fill_tma_descriptor", None)
 
 
 def rebased(descriptor: Any, base: Any) -> Any:

@@ -81,3 +81,9 @@ class OpContract(Generic[A]):
     def bind(self, tensors: Sequence[Any], options: Sequence[Any]) -> A:
         """Give names to a call's tensors, or their `TensorMeta`s, and its options."""
         return self.arguments(self._fields, (*tensors, *options))
+
+    def bind_metas(self, metas: Sequence[Any], options: Sequence[Any]) -> A:
+        """Do what `bind` does, in a third of its time but in a way that torch 2.11's Dynamo cannot follow."""
+        args = object.__new__(self.arguments)
+        args.__dict__ = dict(zip(self._fields, (*metas, *options), strict=True))
+        return args

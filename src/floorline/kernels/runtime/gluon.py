@@ -61,9 +61,9 @@ def _checked_descriptor(dtype: torch.dtype, block: tuple[int, ...], rank: int) -
 
 def tma_descriptor(tensor: TensorMeta, *block: int) -> Any:
     """Return a TMA descriptor over bytes or 16-bit floats, with the swizzle that wgmma wants."""
-    *strides, last = tensor.strides
-    assert last == 1 and all(tensor.shape), f"{tensor.name}: TMA needs contiguous rows, and no empty axis"
-    assert math.gcd(tensor.misalignment, tensor.dtype.itemsize * math.gcd(*strides)) % 16 == 0, "TMA needs 16 bytes"
-    descriptor = compat.rebased(_checked_descriptor(tensor.dtype, block, len(tensor.shape)), tensor)
-    descriptor.shape, descriptor.strides = [*tensor.shape], [*tensor.strides]
+    shape, strides, dtype = tensor.shape, tensor.strides, tensor.dtype
+    assert strides[-1] == 1 and 0 not in shape, f"{tensor.name}: TMA needs contiguous rows, and no empty axis"
+    assert not tensor.misalignment and dtype.itemsize * math.gcd(*strides[:-1]) % 16 == 0, "TMA needs 16 bytes"
+    descriptor = compat.rebased(_checked_descriptor(dtype, block, len(shape)), tensor)
+    descriptor.shape, descriptor.strides = [*shape], [*strides]
     return descriptor

@@ -4,20 +4,30 @@ The node leads to every tensor of the call that requires a gradient. So `torch.a
 on the way to its inputs, meets it too.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from floorline.kernels.runtime import compat
+from floorline.kernels.runtime.compat import CopyNode
 from floorline.kernels.runtime.contract import Tensors
 from floorline.kernels.runtime.planned_call import PlannedCall
+
+# In the metadata of a written tensor's node: each source's node, or a leaf's id, which the edge to it keeps in use.
+_ORIGINS = "floorline's origins"
 
 
 def _message(name: str) -> str:
     return f"floorline's {name} is forward only, so no gradient can pass through it. Detach its result to go without."
+
+
+@functools.cache
+def failing_aliases(name: str, count: int) -> Callable[..., tuple[Tensor, ...]]:
+    return compat.failing_aliases(_message(name), count)
 
 
 def _raise(gradient: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -70,34 +80,66 @@ def record_traced(name: str, tensors: Sequence[Tensor | None], first_output: int
                 compat.follow_writes(written)
 
 
-def recorder(call: PlannedCall) -> Callable[[Tensors], None] | None:
-    """Return a function that puts an eager call's results into autograd's graph, or None if nothing leads there."""
-    source_positions = [meta.position for meta in call.given if call.tensors[meta.position].requires_grad]
-    if not source_positions:
-        return None
-    overwritten = [meta.position for meta in call.overwritten if meta.dtype.is_floating_point]
-    allocated = [meta.position for meta in call.missing if meta.dtype.is_floating_point]
-    if not (overwritten or allocated):
-        return None
-    aliases = compat.failing_aliases(_message(call.op.name), 1 + len(source_positions))
+class Recording(NamedTuple):
+    """Which of an eager call's tensors meet at its node, by position. Only floating-point results get the node."""
 
-    def alias_with_node(result: Tensor, sources: list[Tensor]) -> Tensor:
-        try:
-            return aliases(result, *sources)[0]
-        except RuntimeError:
-            return aliases(result, *_followed(sources))[0]
+    allocated: tuple[int, ...]
+    written: tuple[int, ...]
+    sources: tuple[int, ...]  # that require a gradient, and are not among the written
 
-    def record(tensors: Tensors) -> None:
-        sources = [*map(tensors.__getitem__, source_positions)]
-        for position in allocated:
-            tensors[position] = alias_with_node(tensors[position], sources)
-        for position in overwritten:
-            if (buffer := _buffer_of(written := tensors[position])) is not None:
-                buffer.copy_(alias_with_node(buffer, sources))  # onto itself, which moves no data and takes the node
-            if buffer is None or not compat.follow_writes(written):
-                tensors[position] = alias_with_node(written.detach(), sources)
 
-    return record
+def recording(call: PlannedCall) -> Recording | None:
+    tensors = call.tensors
+    allocated = tuple([meta.position for meta in call.missing if meta.dtype.is_floating_point])
+    written = tuple([meta.position for meta in call.overwritten if meta.dtype.is_floating_point])
+    sources = {id(tensor): meta.position for meta in call.given if (tensor := tensors[meta.position]).requires_grad}
+    for position in written:
+        sources.pop(id(tensors[position]), None)
+    return Recording(allocated, written, (*sources.values(),)) if allocated or written else None
+
+
+def is_recorded(recording: Recording, tensors: Tensors) -> bool:
+    """Return whether the written tensors' node already leads to these sources, as when a loop refills one buffer."""
+    found = None
+    for position in recording.written:
+        written = tensors[position]
+        node = (written if (base := written._base) is None else base).grad_fn
+        if type(node) is not CopyNode or (origins := node.metadata.get(_ORIGINS)) is None:
+            return False
+        if (found is not None and origins is not found) or not (base is None or compat.follow_writes(written)):
+            return False
+        found = origins
+    try:
+        return found == [(source := tensors[position]).grad_fn or id(source) for position in recording.sources]
+    except RuntimeError:  # a view that autograd has lost track of
+        return False
+
+
+def record(name: str, recording: Recording, tensors: Tensors) -> None:
+    """Put an eager call's results into autograd's graph, be they views, parameters or inference tensors."""
+    allocated, written, sources = recording
+    ends = [tensors[position] for position in allocated + written + sources]
+    replaced, buffers = [*enumerate(allocated)], []
+    for i, position in enumerate(written, len(allocated)):
+        if (buffer := _buffer_of(tensor := ends[i])) is not None:
+            ends[i] = buffer
+            buffers.append(i)
+        if buffer is None or not (buffer is tensor or compat.follow_writes(tensor)):
+            replaced.append((len(ends), position))
+            ends.append(tensor.detach())
+    try:
+        aliases = failing_aliases(name, len(ends))(*ends)
+    except RuntimeError:
+        aliases = failing_aliases(name, len(ends))(*(ends := _followed(ends)))
+    for i, position in replaced:
+        tensors[position] = aliases[i]
+    # A first write does not note its origins, since most tensors get no second.
+    rewritten = not replaced and type(ends[0].grad_fn) is CopyNode
+    origins = [source.grad_fn or id(source) for source in ends[len(written) :]] if rewritten else None
+    for i in buffers:
+        ends[i].copy_(aliases[i])  # onto itself, which moves no data and takes the node
+        if origins is not None:
+            ends[i].grad_fn.metadata[_ORIGINS] = origins
 
 
 def refuse_tangents(name: str, tensors: Tensors) -> None:

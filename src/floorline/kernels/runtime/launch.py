@@ -1,19 +1,20 @@
 """A kernel launch described as data, and the ways to carry it out."""
 
 import functools
-import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 
 from floorline.kernels.runtime import compat
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
-# Called with the stream, the call's tensors and their addresses.
-DirectLaunch = Callable[[int, Sequence[Any], list[int]], None]
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+STREAM_SLOT = 3  # among the arguments of a kernel's `run`, after the grid
 
 # Held to plan, compile and load. Triton has no lock of its own: two threads would each compile a kernel, and the copy
 # that its cache drops is unloaded; or one would take a kernel that the other is still loading.
@@ -28,19 +29,52 @@ def _is_descriptor(argument: Any) -> bool:
     return isinstance(getattr(argument, "base", None), TensorMeta)
 
 
+_CONSTANTS: set[int] = set()  # the ids of what `constant_argument` has cached
+
+
+def constant_argument(build: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Cache a function that builds a struct of constexprs for a kernel. Launches then know that struct by its id.
+
+    Building, hashing and comparing one of 40 fields would cost each new length 150 us.
+    """
+
+    kept: list[_T] = []  # with threads, the cache may drop one of two results
+
+    @functools.cache
+    @functools.wraps(build)
+    def cached(*arguments: Any) -> _T:
+        kept.append(constant := build(*arguments))
+        _CONSTANTS.add(id(constant))
+        return constant
+
+    return cast(Callable[_P, _T], cached)
+
+
 @functools.cache
-def _descriptor_indices(*kinds: type) -> list[int]:
-    return [i for i, kind in enumerate(kinds) if kind.__name__ == "TensorDescriptor"]
+def _indices(*kinds: type) -> tuple[list[int], list[int], list[int]]:
+    """Return which arguments of these types are pointers, which TMA descriptors, and which structs."""
+    pointers = [i for i, kind in enumerate(kinds) if kind is TensorMeta]
+    descriptors = [i for i, kind in enumerate(kinds) if kind.__name__ == "TensorDescriptor"]
+    structs = [i for i, kind in enumerate(kinds) if kind.__module__ != "builtins" and i not in pointers + descriptors]
+    return pointers, descriptors, structs
+
+
+class Slots(NamedTuple):
+    """What each call fills in, as pairs of an index into the arguments of `run` and the position of a tensor."""
+
+    pointers: tuple[tuple[int, int], ...]
+    tensor_maps: tuple[tuple[int, int], ...]  # until then, one holds what `compat.tensor_map_encoder` needs
+    descriptors: tuple[tuple[int, int], ...]  # for a `run` that makes the tensor maps itself
 
 
 class _Loaded(NamedTuple):
-    """A compiled kernel on one GPU. A slot is an index into the arguments of `run`."""
+    """A compiled kernel on one GPU."""
 
     run: Callable[..., None]
     fixed: tuple[Any, ...]  # the arguments between the stream and the kernel's own
-    pointer_slots: list[int]
-    descriptor_slots: list[int]
-    kept: object  # Triton unloads a kernel that nothing holds
+    formats: list[tuple[int, tuple[Any, ...]]]  # each tensor map's, by its descriptor's index among the values of `run`
+    slots: Slots
+    kept: object  # Triton unloads a kernel that nothing holds, and `variant` has ids
 
 
 _LOADED: dict[tuple[Any, ...], _Loaded] = {}
@@ -70,44 +104,43 @@ class Launch:
         return lambda: kernel[grid](*arguments, **options)
 
     def variant(self) -> tuple[Any, ...]:
-        """Return what decides the compiled kernel, by Triton's own rules but in a quarter of the time of `compile`."""
-        # Triton spells a descriptor's layout out as text, so descriptors are left out and told apart here.
-        plain, tiles = [*self.arguments], list[Any]()
-        for i in _descriptor_indices(*map(type, plain)):
+        """Return what decides the compiled kernel, by Triton's own rules but in a quarter of the time of `compile`,
+        and which of the call's tensors it gets."""
+        plain, others = [*self.arguments], list[Any]()
+        pointers, descriptors, structs = _indices(*map(type, plain))
+        for i in pointers:
+            others.append(plain[i].position)
+        for i in descriptors:  # Triton spells a layout out as text, so descriptors are left out and told apart here
             each, plain[i] = plain[i], None
-            tiles += i, each.base.dtype, *each.block_shape, getattr(each, "layout", None)
-        return id(self.kernel), compat.specialization(self.kernel, plain), *tiles, *self.options.items()
+            others += i, each.base.position, each.base.dtype, *each.block_shape, id(getattr(each, "layout", None))
+        for i in structs:
+            if id(plain[i]) in _CONSTANTS:
+                others += i, id(plain[i])
+                plain[i] = None
+        return id(self.kernel), compat.specialization(self.kernel, plain), *others, *self.options.items()
 
-    def _loaded(self) -> _Loaded:
+    def _load(self) -> _Loaded:
+        with COMPILE_LOCK:
+            compiled = self.compile()
+            run, fixed, formats = compat.direct_launcher(compiled)
+        pointers, descriptors, slot = [], [], STREAM_SLOT + 1 + len(fixed)
+        indices = [slot + i for i, each in enumerate(self.arguments) if formats and _is_descriptor(each)]
+        for each in self.arguments:
+            if isinstance(each, TensorMeta):
+                pointers.append((slot, each.position))
+            elif _is_descriptor(each):
+                descriptors.append((slot, each.base.position))
+                slot += 2 * len(each.shape) if formats else 0
+            slot += 1
+        slots = Slots((*pointers,), (*descriptors,), ()) if formats else Slots((*pointers,), (), (*descriptors,))
+        return _Loaded(run, fixed, [*zip(indices, formats, strict=True)][::-1], slots, (self, compiled))
+
+    def direct(self) -> tuple[Callable[..., None], list[Any], Slots]:
+        """Compile and load now. Return `run` and its arguments, with the stream and the slots left to fill in."""
         if not (loaded := _LOADED.get(key := self.variant())):
-            with COMPILE_LOCK:
-                compiled = self.compile()
-                run, fixed = compat.direct_launcher(compiled)
-            slots = [*enumerate(self.arguments, len(self.grid) + 1 + len(fixed))]
-            pointers = [i for i, each in slots if isinstance(each, TensorMeta)]
-            descriptors = [i for i, each in slots if _is_descriptor(each)]
-            loaded = _LOADED[key] = _Loaded(run, fixed, pointers, descriptors, (self.kernel, compiled))
-        return loaded
-
-    def direct(self, order: Sequence[int]) -> DirectLaunch:
-        """Compile and load now, and leave only the stream and the addresses to fill in.
-
-        `order` gives the positions of the tensors whose addresses each launch will get.
-        """
-        run, fixed, pointer_slots, descriptor_slots, _ = self._loaded()
-        template: list[Any] = [*self.grid, None, *fixed, *self.arguments]
-        sources = [*range(len(template))]  # in `template + addresses`
-        for i in pointer_slots:
-            sources[i] = len(template) + order.index(template[i].position)
-        pick = operator.itemgetter(*sources)
-        descriptors = [(i, template[i], template[i].base.position) for i in descriptor_slots]
-        rebased = compat.rebased
-
-        def launch(stream: int, tensors: Sequence[Any], addresses: list[int]) -> None:
-            values = template + addresses
-            values[3] = stream
-            for i, descriptor, position in descriptors:
-                values[i] = rebased(descriptor, tensors[position])
-            run(*pick(values))
-
-        return launch
+            loaded = _LOADED[key] = self._load()
+        values: list[Any] = [*self.grid, None, *loaded.fixed, *self.arguments]
+        for i, tma_format in loaded.formats:  # from the last, since each moves those after it
+            shape, strides = values[i].shape, values[i].strides
+            values[i : i + 1] = (*tma_format, shape, strides, int(values[i].padding == "nan")), *shape, *strides
+        return loaded.run, values, loaded.slots

@@ -63,7 +63,7 @@ class Op(OpContract[A]):
             gradients.refuse_tangents(self.name, tensors)
         overrides = OVERRIDES.get()
         try:  # with the second shape, a cache that grows by a token is not tried against all its earlier lengths
-            key = (overrides, options, tensors[0].shape, getattr(tensors[1], "shape", None), *map(type, tensors))
+            key = (overrides, options, tensors[0].shape, getattr(tensors[1], "shape", None))
             cached = self._cache.get(key, ())
         except (AttributeError, TypeError):  # not a tensor, or an unhashable option: the checks will name it
             key, cached = (), ()
@@ -71,7 +71,7 @@ class Op(OpContract[A]):
             if launch(tensors):
                 return tensors
 
-        if not dispatched and torch.jit.is_tracing():  # the guards see the tracer, so no cached launch has run
+        if not dispatched and compat.is_tracing():  # the guards see the tracer, so no cached launch has run
             return self._trace(tensors, options)
         overrides = overrides or _NO_OVERRIDES
         with COMPILE_LOCK:

@@ -1,12 +1,8 @@
 """Refusing a call that would write over memory which another of its tensors uses."""
 
-import functools
-import itertools
 import operator
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,23 +10,13 @@ from floorline.kernels.runtime.planned_call import PlannedCall
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
 _MAX_WORK = 10**6  # of NumPy's search, which is exponential at worst. Slices of one tensor take a few steps.
-_REMEMBERED = 1024  # placements that were found to be harmless, for each pair of tensors
-
-Check = Callable[[Sequence[int]], None]  # of the given tensors' addresses
+_REMEMBERED = 1024  # placements that were found to be harmless, for each layout
 
 
-class _Pair(NamedTuple):
-    written: int  # an index into the addresses
-    other: int
-    low: int  # the two spans of memory meet if low < written's address - other's < high
-    high: int
-    require_disjoint: Callable[[int], None]  # takes that difference
-
-
-def _span(meta: TensorMeta) -> int:
+def span(meta: TensorMeta) -> int:
     """Return the bytes from the start of the first element to the end of the last."""
-    last = sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))
-    return (last + 1) * meta.dtype.itemsize
+    last = sum(map(operator.mul, meta.shape, meta.strides)) - sum(meta.strides)
+    return 0 if 0 in meta.shape else (last + 1) * meta.dtype.itemsize
 
 
 def _as_array(meta: TensorMeta, address: int) -> np.ndarray:
@@ -49,66 +35,34 @@ def share_a_byte(a: TensorMeta, b: TensorMeta, offset: int) -> bool:
 
 
 def _same_elements(a: TensorMeta, b: TensorMeta) -> bool:
-    steps = zip(a.shape, a.strides, b.strides, strict=True)
-    return a.shape == b.shape and all(size == 1 or ours == theirs for size, ours, theirs in steps)
+    if a.shape != b.shape or a.strides == b.strides:
+        return a.shape == b.shape
+    return all(size == 1 or ours == theirs for size, ours, theirs in zip(a.shape, a.strides, b.strides, strict=True))
 
 
-def _pair(call: PlannedCall, i: int, j: int) -> _Pair:
-    op, written, other = call.op, call.given[i], call.given[j]
-    in_place = op.in_place(call.args).get(op.names[written.position]) == other.name and _same_elements(written, other)
-    message = f"{written.name}: shares memory with {other.name}, which {op.name} cannot overwrite"
-    if in_place:
-        message += " unless the two start at one address"
-
-    @functools.lru_cache(_REMEMBERED)
-    def require_disjoint(offset: int) -> None:
-        if not (in_place and offset == 0) and share_a_byte(written, other, offset):
-            raise ValueError(message)
-
-    return _Pair(i, j, -_span(written), _span(other), require_disjoint)
-
-
-def _check_of(pairs: Sequence[_Pair]) -> Check:
-    by_written = itertools.groupby(sorted(pairs, key=lambda pair: pair.written), lambda pair: pair.written)
-    # As plain tuples, which Python unpacks twice as fast.
-    groups = [(i, [(p.other, p.low, p.high, p.require_disjoint) for p in group]) for i, group in by_written]
-
-    def check(addresses: Sequence[int]) -> None:
-        for written, others in groups:
-            address = addresses[written]
-            for other, low, high, require_disjoint in others:
-                if low < address - addresses[other] < high:
-                    require_disjoint(address - addresses[other])
-
-    return check
-
-
-def _check_for_a_cache(pairs: Sequence[_Pair], spans: Sequence[int], inputs: int) -> Check:
-    """Do what `_check_of(pairs)` does, for many outputs that stay put. An append's 63 pairs would take 3 us."""
-    check_all, input_spans = _check_of(pairs), [*enumerate(spans[:inputs])]
-    check_outputs = _check_of([pair for pair in pairs if pair.other >= inputs])
-
-    @functools.lru_cache(_REMEMBERED)
-    def starts_and_ends(*outputs: int) -> tuple[list[int], list[int]]:
-        check_outputs([0] * inputs + [*outputs])
-        return sorted(outputs), sorted(map(operator.add, outputs, spans[inputs:]))
-
-    def check(addresses: Sequence[int]) -> None:
-        starts, ends = starts_and_ends(*addresses[inputs:])
-        for i, span in input_spans:
-            if bisect_left(starts, addresses[i] + span) != bisect_right(ends, addresses[i]):  # two spans meet
-                return check_all(addresses)
-
-    return check
-
-
-def overlap_check(call: PlannedCall) -> Check:
+def overlap_check(call: PlannedCall, spans: Sequence[int]) -> Callable[..., None]:
     """Return a check of the given tensors' addresses. It raises if an output or the workspace has a byte in common with
     another tensor, unless the op works in place there. Views that only interleave pass.
     """
-    inputs = len(call.given) - len(call.overwritten)  # they come first
-    filled = [i for i, meta in enumerate(call.given) if all(meta.shape)]
-    pairs = [_pair(call, i, j) for j, i in itertools.combinations(filled, 2) if i >= inputs]
-    if len(call.overwritten) < 4:
-        return _check_of(pairs)
-    return _check_for_a_cache(pairs, [_span(meta) if all(meta.shape) else 0 for meta in call.given], inputs)
+    op, args, given, harmless = call.op, call.args, call.given, set[tuple[int, int, int]]()
+    written = range(len(given) - len(call.overwritten), len(given))
+
+    def require_disjoint(output: TensorMeta, other: TensorMeta, offset: int) -> None:
+        in_place = op.in_place(args).get(op.names[output.position]) == other.name and _same_elements(output, other)
+        if not (in_place and offset == 0) and share_a_byte(output, other, offset):
+            unless = " unless the two start at one address" if in_place else ""
+            raise ValueError(
+                f"{output.name}: shares memory with {other.name}, which {op.name} cannot overwrite{unless}"
+            )
+
+    def check(*addresses: int) -> None:
+        for i in written:
+            for j in range(i):
+                offset = addresses[i] - addresses[j]
+                if -spans[i] < offset < spans[j] and (i, j, offset) not in harmless and spans[i] and spans[j]:
+                    require_disjoint(given[i], given[j], offset)
+                    if len(harmless) == _REMEMBERED:
+                        harmless.clear()
+                    harmless.add((i, j, offset))
+
+    return check

@@ -88,6 +88,8 @@ def choose_plan(
             raise Unavailable(op.name, pinned, reason)
         warn_once(f"{op.name} falls back to its slow reference implementation: {reason}")
         return None, True
+    if not overrides.device and compat.interpreting():  # it runs on the CPU, with no PTX, even for a GPU's tensors
+        return _preferred_plan(op, problem, INTERPRETER, pinned), True
     plan = _preferred_plan(op, problem, device, pinned)
     if plan.implementation != "hopper":
         return plan, True

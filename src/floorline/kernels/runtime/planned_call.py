@@ -1,6 +1,6 @@
 """Checking and planning one call of an op."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,43 +49,36 @@ class PlannedCall:
 def _describe(op: OpContract[Any], tensors: Tensors) -> list[TensorMeta | None]:
     """Return each tensor's layout, having checked that all are dense and on one device."""
     metas: list[TensorMeta | None] = [None] * len(tensors)
-    device = getattr(tensors[0], "device", None)
+    device, labels, required = getattr(tensors[0], "device", None), op.labels, op.required
     for position, x in enumerate(tensors):
-        if x is None and position not in op.required:
+        if x is None and position not in required:
             continue
-        label = op.labels[position]
-        if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
+        label = labels[position]
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
             got = x.layout if isinstance(x, torch.Tensor) else type(x).__name__
             raise TypeError(f"{label}: must be a dense torch.Tensor, got {got}")
         if x.device != device:
-            raise ValueError(f"{label}: is on {x.device}, but {op.labels[0]} is on {device}")
+            raise ValueError(f"{label}: is on {x.device}, but {labels[0]} is on {device}")
         metas[position] = TensorMeta(label, position, tuple(x.shape), x.stride(), x.dtype, x.data_ptr() & 15)
     return metas
-
-
-def _describe_new(
-    op: OpContract[Any], args: Any, position: int, shape: Sequence[int], dtype: torch.dtype
-) -> TensorMeta:
-    """Describe a tensor that is yet to be allocated, and add it to `args`."""
-    meta = TensorMeta(op.labels[position], position, tuple(shape), contiguous_strides(shape), dtype, 0)
-    setattr(args, op.names[position], meta)
-    return meta
 
 
 def plan_call(op: OpContract[Any], tensors: Tensors, options: tuple[Any, ...], overrides: Overrides) -> PlannedCall:
     """Check the inputs, then the outputs, choose a plan, and check the workspace against it. Nothing is allocated."""
     metas, missing = _describe(op, tensors), []
-    args = op.bind(metas, options)
+    args = op.bind_metas(metas, options)
     op.check(args)
 
     for position, spec in enumerate(op.output_specs(args), len(op.inputs)):
         output = metas[position]
-        if spec and output:
-            shape, dtype = spec
-            output.require(shape, [dtype])
-            output.require_no_overlap()
-        elif spec:
-            missing.append(_describe_new(op, args, position, *spec))
+        if spec:
+            shape, dtype = tuple(spec[0]), spec[1]
+            if output:
+                output.require(shape, [dtype])
+                output.require_no_overlap()
+            else:
+                missing.append(TensorMeta(op.labels[position], position, shape, contiguous_strides(shape), dtype, 0))
+                setattr(args, op.names[position], missing[-1])
         elif output:
             raise ValueError(f"{output.name}: this call has no such output")
 
@@ -101,7 +94,7 @@ def plan_call(op: OpContract[Any], tensors: Tensors, options: tuple[Any, ...], o
         if workspace.misalignment:
             raise ValueError("workspace: its address must be divisible by 16")
     else:  # described even if this plan needs none, so that other plans for the layout can be compiled
-        workspace = _describe_new(op, args, len(tensors) - 1, [needed], torch.uint8)
+        workspace = args.workspace = TensorMeta("workspace", len(tensors) - 1, (needed,), (1,), torch.uint8, 0)
         if needed:
             missing.append(workspace)
     return call

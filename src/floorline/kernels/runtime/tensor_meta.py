@@ -20,20 +20,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, stride = [], 1
-    for size in reversed(shape):
-        strides.append(stride)
-        stride *= size or 1
-    return tuple(strides[::-1])
-
-
-def _fits(shape: Sequence[int], wanted: Sequence[int | str]) -> bool:
-    if len(shape) != len(wanted):
-        return False
-    for axis, size in enumerate(wanted):  # noqa: SIM110  a generator takes twice as long
-        if size != shape[axis] and isinstance(size, int):
-            return False
-    return True
+    strides: tuple[int, ...] = ()
+    stride = 1
+    for size in shape[::-1]:
+        strides, stride = (stride, *strides), stride * (size or 1)
+    return strides
 
 
 @dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes five times as long to make
@@ -49,13 +40,22 @@ class TensorMeta:
         """Return a stand-in address. This and `dtype` are all that Triton asks of a tensor to compile for it."""
         return self.misalignment
 
+    def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> "TensorMeta":
+        """Describe the same memory with other axes, in an eighth of the time of `dataclasses.replace`."""
+        return TensorMeta(self.name, self.position, shape, strides, self.dtype, self.misalignment)
+
     def require(self, shape: Sequence[int | str], dtypes: Sequence[torch.dtype], *, packed: int = 1) -> None:
         """Check shape and dtype, and that the last `packed` dimensions are contiguous. A string names a free size."""
         if self.dtype not in dtypes:
             choices = " or ".join(map(dtype_name, dtypes))
             raise TypeError(f"{self.name}: dtype must be {choices}, got {dtype_name(self.dtype)}")
-        if shape != self.shape and not _fits(self.shape, shape):
-            raise ValueError(f"{self.name}: shape must be [{', '.join(map(str, shape))}], got {list(self.shape)}")
+        if shape != self.shape:
+            fits = len(shape) == len(self.shape)
+            for wanted, size in zip(shape, self.shape):  # noqa: B905  a keyword doubles the time of this loop
+                if wanted != size and type(wanted) is not str:
+                    fits = False
+            if not fits:
+                raise ValueError(f"{self.name}: shape must be [{', '.join(map(str, shape))}], got {list(self.shape)}")
         if not packed or (packed == 1 and self.strides[-1:] == (1,)):
             return
         dense = contiguous_strides(self.shape)
@@ -65,6 +65,8 @@ class TensorMeta:
             raise ValueError(f"{self.name}: last {packed} dimensions must be contiguous, got strides {self.strides}")
 
     def require_no_overlap(self) -> None:
+        if self.strides == contiguous_strides(self.shape):
+            return
         extent = 1
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
             if size > 1 and stride < extent and 0 not in self.shape:
