@@ -1,6 +1,5 @@
 """Arguments that the attention kernels share. A parameter ending in _b, _h or _t is a batch, head or token stride."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,16 +17,24 @@ VARYING = (
 NO_WINDOW = 2**31 - 1
 
 
+def as_bthd(meta: TensorMeta) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the sizes and strides of [batch, tokens, heads, head_dim], with one that suits TMA for a size of 1."""
+    batch, tokens, heads, _ = shape = meta.shape if len(meta.shape) == 4 else (1, *meta.shape)
+    b, t, h, _ = meta.strides if len(meta.shape) == 4 else (0, *meta.strides)
+    return shape, (b if batch > 1 else 16, t if tokens > 1 else 16, h if heads > 1 else 16, 1)
+
+
 def as_bhtd(meta: TensorMeta) -> TensorMeta:
-    """View as [batch, heads, tokens, head_dim]. An axis of size 1 gets a stride that TMA accepts."""
-    shape, strides = (1, *meta.shape)[-4:], (0, *meta.strides)[-4:]
-    batch, tokens, heads, head_dim = shape
-    b, t, h, _ = (stride if size > 1 else 16 for size, stride in zip(shape, strides, strict=True))
-    return replace(meta, shape=(batch, heads, tokens, head_dim), strides=(b, h, t, 1))
+    """View as [batch, heads, tokens, head_dim]."""
+    (batch, tokens, heads, head_dim), (b, t, h, _) = as_bthd(meta)
+    return meta.viewed((batch, heads, tokens, head_dim), (b, h, t, 1))
 
 
 def with_strides(meta: TensorMeta | None) -> tuple[Any, ...]:
-    return (meta, *as_bhtd(meta).strides[:-1]) if meta else (None,) * 4
+    if not meta:
+        return None, None, None, None
+    b, t, h, _ = as_bthd(meta)[1]
+    return meta, b, h, t
 
 
 def lse_arguments(args: Args) -> tuple[Any, ...]:
@@ -54,4 +61,4 @@ def option_arguments(problem: Problem, args: Args) -> tuple[Any, ...]:
 
 def workspace_argument(problem: Problem, plan: Plan, workspace: TensorMeta, output: TensorMeta) -> TensorMeta:
     """Return the workspace. A call with none passes its output as an unused stand-in, so one binary serves both."""
-    return workspace if workspace_bytes(problem, plan) else replace(output, dtype=torch.uint8)
+    return workspace if workspace_bytes(problem, plan) else output.retyped(torch.uint8)

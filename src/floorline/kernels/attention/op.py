@@ -175,10 +175,10 @@ def _output_specs(args: plan.Args) -> list[OutputSpec]:
 
 
 def suits_tma(meta: TensorMeta) -> bool:
-    strides = [stride for size, stride in zip(meta.shape[:-1], meta.strides[:-1], strict=True) if size > 1]
-    return 0 in meta.shape or (
-        not meta.misalignment and all(stride > 0 and stride * meta.dtype.itemsize % 16 == 0 for stride in strides)
-    )
+    for size, stride in zip(meta.shape, meta.strides[:-1]):  # noqa: B905
+        if size > 1 and (stride <= 0 or stride * meta.dtype.itemsize % 16):
+            return 0 in meta.shape
+    return not meta.misalignment or 0 in meta.shape
 
 
 def _suits_hopper(meta: TensorMeta) -> bool:

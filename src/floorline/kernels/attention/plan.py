@@ -81,7 +81,7 @@ class Plan:
         return "triton" if self.kernel == "portable" else "hopper"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Tiling:
     """The first `whole_tiles` tiles are one work item each, and the others `num_splits` items each."""
 
@@ -119,19 +119,26 @@ def _blocks(problem: Problem, plan: Plan) -> int:
     return ceil_div(min(keys, problem.window + plan.rows // plan.pack) if problem.window else keys, plan.keys)
 
 
-def tiling(problem: Problem, plan: Plan) -> Tiling:
-    """Count the tiles, and split those of the last wave. Packed sequences' tiles are an upper bound."""
-    tokens, packs, blocks = plan.rows // plan.pack, problem.heads // plan.pack, _blocks(problem, plan)
-    if problem.packed and plan.kernel == "portable":
-        # Each sequence may add a ragged tile, and so may the rows before the first and after the last.
-        per_head = problem.length // tokens + problem.batch + 2 if problem.length else 0
-        return Tiling(per_head, per_head * packs, per_head * packs, 1)
+def _tile_counts(problem: Problem, rows: int, pack: int) -> tuple[int, int]:
+    """Return the tiles for each pack of heads, and in all."""
+    tokens = rows // pack
     per_head = ceil_div(problem.length + (max(problem.batch - 1, 0) * (tokens - 1) if problem.packed else 0), tokens)
     if problem.packed and problem.batch > 1:
         per_head = min(per_head, problem.length)
-    tiles = per_head * packs * (1 if problem.packed else problem.batch)
+    return per_head, per_head * (problem.heads // pack) * (1 if problem.packed else problem.batch)
+
+
+def tiling(problem: Problem, plan: Plan) -> Tiling:
+    """Count the tiles, and split those of the last wave. Packed sequences' tiles are an upper bound."""
+    if problem.packed and plan.kernel == "portable":
+        # Each sequence may add a ragged tile, and so may the rows before the first and after the last.
+        per_head = problem.length // (plan.rows // plan.pack) + problem.batch + 2 if problem.length else 0
+        tiles = per_head * (problem.heads // plan.pack)
+        return Tiling(per_head, tiles, tiles, 1)
+    per_head, tiles = _tile_counts(problem, plan.rows, plan.pack)
     last_wave = tiles if plan.kernel == "split" else tiles % plan.programs
     if last_wave and plan.kernel != "resident" and not (is_uneven(problem) and tiles > plan.programs):
+        blocks = _blocks(problem, plan)
         per_split = ceil_div(blocks, _last_wave_splits(last_wave, blocks, plan))
         if blocks - per_split > MERGE_BLOCKS or plan.kernel == "split":
             return Tiling(per_head, tiles, tiles - last_wave, ceil_div(blocks, per_split))
@@ -165,8 +172,10 @@ def _streaming_with(rows: int, problem: Problem, device: Device) -> Plan:
     keys = min(keys, (TILE_BYTES - rows * q_row) // (2 * (q_row + v_row)) // 16 * 16)
     if span := problem.window and problem.window + rows // pack - 1:
         keys = min(range(keys, 48, -16), key=lambda each: ceil_div(span, each) * (each + STEP_KEYS))
-    plan = Plan("streaming", rows, keys, 4 if q_row + v_row <= 256 else 2, device.multiprocessors, pack=pack)
-    return replace(plan, dynamic=is_uneven(problem) and tiling(problem, plan).tiles > STATIC_WAVES * plan.programs)
+    dynamic = is_uneven(problem) and _tile_counts(problem, rows, pack)[1] > STATIC_WAVES * device.multiprocessors
+    return Plan(
+        "streaming", rows, keys, 4 if q_row + v_row <= 256 else 2, device.multiprocessors, MAX_SPLITS, pack, dynamic
+    )
 
 
 def streaming(problem: Problem, device: Device, *, tall: bool = True) -> Plan:
@@ -174,7 +183,7 @@ def streaming(problem: Problem, device: Device, *, tall: bool = True) -> Plan:
     usual, sms = _streaming_with(128, problem, device), device.multiprocessors
     # Of several packed sequences, some are taken to be twice as long as the mean.
     queries = min(problem.length, 2 * problem.length // problem.batch) if problem.packed else problem.length
-    tiles = tiling(problem, usual).tiles
+    _, tiles = _tile_counts(problem, usual.rows, usual.pack)
     few_tiles = tiles <= (sms if is_uneven(problem) else sms // 2) and _blocks(problem, usual) <= 16
     if few_tiles or queries * usual.pack <= 64:
         return _streaming_with(64, problem, device)
@@ -204,15 +213,17 @@ def _hopper_plans(problem: Problem, device: Device) -> list[Plan]:
     return [*(splits if problem.length <= 64 and problem.head_size == 64 else splits[::-1]), general]
 
 
+def _suits_hopper(problem: Problem, device: Device) -> bool:
+    sizes_suit = problem.head_size % 8 == problem.v_size % 8 == 0 and min(problem.head_size, problem.v_size) >= 32
+    return device.sm == (9, 0) and problem.regular and problem.keys > 0 and problem.batch > 0 and sizes_suit
+
+
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    sizes = problem.head_size, problem.v_size
-    suits = device.sm == (9, 0) and problem.regular and problem.keys and problem.batch
-    suits = suits and all(size % 8 == 0 and size >= 32 for size in sizes)
-    return [*(_hopper_plans(problem, device) if suits else ()), portable(problem, device)]
+    return [*(_hopper_plans(problem, device) if _suits_hopper(problem, device) else ()), portable(problem, device)]
 
 
 def default(problem: Problem, device: Device) -> Plan:
-    return candidates(problem, device)[0]
+    return _hopper_plans(problem, device)[0] if _suits_hopper(problem, device) else portable(problem, device)
 
 
 def other_lengths(problem: Problem) -> list[Problem]:

@@ -130,11 +130,15 @@ def _in_pieces(problem: Problem, device: Device) -> list[tuple[float, Plan]]:
     """Return the ways to cut a sequence of all the tokens, each with its time, that fill the GPU at most once."""
     found, steps, room = [], problem.length / STEP, device.multiprocessors // problem.value_heads
     # Every piece but the last is summarised, by two CTAs of 128 rows or four of 64, and the first needs half that.
+    most_pieces, longest_first = _most_pieces(problem), _whole(problem, device, HOPPER_SIZE).longest_first
     for rows, summary_rows, most in ((64, 64, (room + 6) // 4), (64, 128, room // 2), (128, 128, room)):
-        plan = replace(_whole(problem, device, rows), summary_rows=summary_rows)
+        if min(most, most_pieces) <= 2:
+            continue
+        plan = Plan("hopper", CHUNK, rows, longest_first, 1, summary_rows)
         best = math.sqrt((_pieces_us(plan, steps) - _pieces_us(plan, 0)) / _HANDOVER_US)
-        if (pieces := min(most, _most_pieces(problem), int(best))) > 2:
-            found.append((_pieces_us(plan, steps / pieces) + _HANDOVER_US * (pieces - 2), replace(plan, pieces=pieces)))
+        if (pieces := min(most, most_pieces, int(best))) > 2:
+            cut = Plan("hopper", CHUNK, rows, longest_first, pieces, summary_rows)
+            found.append((_pieces_us(plan, steps / pieces) + _HANDOVER_US * (pieces - 2), cut))
     return found
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from floorline.kernels.gemm.plan import Args
@@ -18,13 +17,17 @@ class Matrices(NamedTuple):
 
 
 def _as_matrix(meta: TensorMeta) -> TensorMeta:
+    if len(meta.shape) == 2 and meta.shape[0] > 1 and meta.shape[1] and meta.strides[1] == 1:
+        return meta
     *leading, columns = meta.shape
     axes = [axis for axis, size in enumerate(leading) if size > 1] if all(meta.shape) else []
-    if any(meta.strides[outer] != meta.strides[inner] * leading[inner] for outer, inner in itertools.pairwise(axes)):
-        raise ValueError(f"{meta.name}: rows must be evenly spaced, got shape {meta.shape} and strides {meta.strides}")
+    for outer, inner in itertools.pairwise(axes):
+        if meta.strides[outer] != meta.strides[inner] * leading[inner]:
+            layout = f"shape {meta.shape} and strides {meta.strides}"
+            raise ValueError(f"{meta.name}: rows must be evenly spaced, got {layout}")
     # A lone row keeps the stride that more rows would have, so that it gets the kernel that a warm-up compiled.
     stride = meta.strides[axes[-1]] if axes else max((*meta.strides[-2:-1], columns))
-    return replace(meta, shape=(math.prod(leading), columns), strides=(stride, 1))
+    return meta.viewed((math.prod(leading), columns), (stride, 1))
 
 
 def matrices(args: Args) -> Matrices:

@@ -44,6 +44,10 @@ class TensorMeta:
         """Describe the same memory with other axes, in an eighth of the time of `dataclasses.replace`."""
         return TensorMeta(self.name, self.position, shape, strides, self.dtype, self.misalignment)
 
+    def retyped(self, dtype: torch.dtype) -> "TensorMeta":
+        """Describe the same address as another type of pointer, to stand in for an absent tensor."""
+        return TensorMeta(self.name, self.position, self.shape, self.strides, dtype, self.misalignment)
+
     def require(self, shape: Sequence[int | str], dtypes: Sequence[torch.dtype], *, packed: int = 1) -> None:
         """Check shape and dtype, and that the last `packed` dimensions are contiguous. A string names a free size."""
         if self.dtype not in dtypes:
@@ -58,7 +62,9 @@ class TensorMeta:
                 raise ValueError(f"{self.name}: shape must be [{', '.join(map(str, shape))}], got {list(self.shape)}")
         if not packed or (packed == 1 and self.strides[-1:] == (1,)):
             return
-        dense = contiguous_strides(self.shape)
+        dense = contiguous_strides(self.shape[-packed:])
+        if self.strides[-packed:] == dense:
+            return
         if 0 not in self.shape and any(self.shape[i] > 1 and self.strides[i] != dense[i] for i in range(-packed, 0)):
             if packed == 1:
                 raise ValueError(f"{self.name}: last dimension must be contiguous, got stride {self.strides[-1]}")

@@ -7,7 +7,6 @@ double the bytes, which at 12 rows are already five times the inputs.
 """
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -136,11 +135,11 @@ def merge_splits(out, out_stride, params, split, half_head, channel):
 
 def launch_params(problem: Problem, plan: Plan, args: Args) -> Params:
     def per_head(meta: TensorMeta | None) -> tuple[TensorMeta, int, int]:
-        return (meta, meta.strides[0], meta.shape[-1]) if meta else (replace(args.q, dtype=torch.float32), 0, 0)
+        return (meta, meta.strides[0], meta.shape[-1]) if meta else (args.q.retyped(torch.float32), 0, 0)
 
     sink, _, sink_heads = per_head(args.sink)
     outputs = (*per_head(args.lse), *per_head(args.max_logits if isinstance(args, PrefillArgs) else None))
-    workspace = args.workspace if workspace_bytes(problem, plan) else replace(args.q, dtype=torch.uint8)
+    workspace = args.workspace if workspace_bytes(problem, plan) else args.q.retyped(torch.uint8)
     sizes = (problem.length, problem.heads, row_ctas(problem, plan), plan.splits)
     return Params(*sizes, sink, sink_heads, *outputs, workspace)
 

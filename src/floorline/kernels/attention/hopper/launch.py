@@ -1,13 +1,14 @@
 """The launches of the streaming kernel, for `attention`, `block_causal_attention` and `gqa_prefill` alike."""
 
+import functools
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from floorline.kernels.attention import portable
-from floorline.kernels.attention.arguments import NO_WINDOW, as_bhtd, with_strides, workspace_argument
+from floorline.kernels.attention.arguments import NO_WINDOW, as_bthd, with_strides, workspace_argument
 from floorline.kernels.attention.hopper import config
 from floorline.kernels.attention.hopper.config import BARRIER_BYTES, Config, Pipe
 from floorline.kernels.attention.hopper.merge import attention_streaming_merge_kernel
@@ -25,14 +26,14 @@ from floorline.kernels.attention.plan import (
 )
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.gluon import tma_descriptor
-from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.launch import Launch, constant_argument
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
 SECTION_BYTES = 16 * 2**20  # of keys and values. Each half of L2 keeps its own copy, so 25 MB is all that it holds
 MEAN_REGISTERS = {64: 232, 128: 168, 192: 128}  # of a CTA's threads, by its rows
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     """The tensors and options of a call, as the kernel takes them."""
 
@@ -63,29 +64,51 @@ class Call:
     dropped: TensorMeta | None = None
 
 
-def _box_keys(problem: Problem, plan: Plan, call: Call) -> int:
+class _Kind(NamedTuple):
+    """All that `Config` takes from a call, so that calls of any length share one."""
+
+    dtype: str
+    head_size: int
+    v_size: int
+    page_size: int
+    cache: str
+    scale_block: int
+    block_causal: bool
+    has_window: bool
+    has_lse: bool
+    has_dropped: bool
+
+
+def _kind(problem: Problem, call: Call) -> _Kind:
+    return _Kind(
+        "bf16" if call.q.dtype == torch.bfloat16 else "f16",
+        *(problem.head_size, problem.v_size, call.k.shape[1] if call.page_table else 0, call.cache, call.scale_block),
+        *(problem.mask == "images", call.window < NO_WINDOW, call.lse[0] is not None, call.dropped is not None),
+    )
+
+
+def _box_keys(plan: Plan, kind: _Kind) -> int:
     """Return the keys of a TMA box, or 0 to gather. TMA is slow on rows that end within a sector of 32 bytes."""
-    page_size = call.k.shape[1] if call.page_table else 0
-    keys = math.gcd(plan.keys, page_size, 16 if page_size and call.window < NO_WINDOW else 128)
-    return keys if keys >= 16 and call.cache == "half" and problem.head_size % 16 == problem.v_size % 16 == 0 else 0
+    keys = math.gcd(plan.keys, kind.page_size, 16 if kind.page_size and kind.has_window else 128)
+    return keys if keys >= 16 and kind.cache == "half" and kind.head_size % 16 == kind.v_size % 16 == 0 else 0
 
 
-def _consumer_registers(problem: Problem, plan: Plan, call: Call) -> int:
+def _consumer_registers(plan: Plan, kind: _Kind) -> int:
     """Leave the producer what the consumers can spare. ptxas puts the operands of wgmmas from register 24 up."""
     if plan.rows == 64:
         return MEAN_REGISTERS[64]
-    least = 8 * ceil_div(24 + problem.v_size // 2 + 3 * plan.keys // 4 + 8, 8)
-    return max(least, 144 if plan.rows == 192 else 216 if call.cache == "half" else 192)
+    least = 8 * ceil_div(24 + kind.v_size // 2 + 3 * plan.keys // 4 + 8, 8)
+    return max(least, 144 if plan.rows == 192 else 216 if kind.cache == "half" else 192)
 
 
-def _config(problem: Problem, plan: Plan, call: Call) -> Config:
-    q_row, v_row = 2 * stored_width(problem.head_size), 2 * stored_width(problem.v_size)
-    row_bytes, box_keys = math.gcd(q_row, v_row, 128), _box_keys(problem, plan, call)
-    page_size = call.k.shape[1] if call.page_table else 0
+@functools.cache
+def _config(plan: Plan, kind: _Kind) -> Config:
+    q_row, v_row = 2 * stored_width(kind.head_size), 2 * stored_width(kind.v_size)
+    row_bytes, box_keys = math.gcd(q_row, v_row, 128), _box_keys(plan, kind)
     # An lse needs the sums of the probs before they are rounded. TMA would overwrite ones in a chunk that it loads.
-    summed_by_pv = not call.lse[0] and call.cache == "half" and max(q_row, v_row) <= 256
-    summed_by_pv = summed_by_pv and (2 * problem.v_size == v_row or not box_keys)
-    v_stage = plan.keys * (v_row + row_bytes if summed_by_pv and 2 * problem.v_size == v_row else v_row)
+    summed_by_pv = not kind.has_lse and kind.cache == "half" and max(q_row, v_row) <= 256
+    summed_by_pv = summed_by_pv and (2 * kind.v_size == v_row or not box_keys)
+    v_stage = plan.keys * (v_row + row_bytes if summed_by_pv and 2 * kind.v_size == v_row else v_row)
     q_stages = min(4, (TILE_BYTES - plan.stages * (plan.keys * q_row + v_stage)) // (plan.rows * q_row))
     pipes: list[Pipe] = []
     start = BARRIER_BYTES
@@ -97,24 +120,24 @@ def _config(problem: Problem, plan: Plan, call: Call) -> Config:
         pipes.append(Pipe(start, stage_bytes, row // row_bytes, stages, 64 * len(pipes), 64 * len(pipes) + 32))
         start += stages * stage_bytes
     return Config(
-        dtype="bf16" if call.q.dtype == torch.bfloat16 else "f16",
-        head_size=problem.head_size,
-        v_size=problem.v_size,
+        dtype=kind.dtype,
+        head_size=kind.head_size,
+        v_size=kind.v_size,
         rows=plan.rows,
         keys=plan.keys,
         pack=plan.pack,
         row_bytes=row_bytes,
         box_keys=box_keys,
-        page_size=page_size,
-        alignment=plan.keys // 4 if call.cache == "int8" else box_keys if page_size and box_keys else 1,
-        cache=call.cache,
-        scale_block=call.scale_block,
-        has_dropped=call.dropped is not None,
-        block_causal=problem.mask == "images",
+        page_size=kind.page_size,
+        alignment=plan.keys // 4 if kind.cache == "int8" else box_keys if kind.page_size and box_keys else 1,
+        cache=kind.cache,
+        scale_block=kind.scale_block,
+        has_dropped=kind.has_dropped,
+        block_causal=kind.block_causal,
         staged=q_stages > 1 and v_row <= q_row,
         summed_by_pv=summed_by_pv,
-        partial_width=padded(problem.v_size),
-        consumer_registers=_consumer_registers(problem, plan, call),
+        partial_width=padded(kind.v_size),
+        consumer_registers=_consumer_registers(plan, kind),
         q=pipes[0],
         k=pipes[1],
         v=pipes[2],
@@ -122,13 +145,16 @@ def _config(problem: Problem, plan: Plan, call: Call) -> Config:
     )
 
 
+@constant_argument
+def _config_argument(plan: Plan, kind: _Kind) -> Config:
+    return config.as_constexpr(_config(plan, kind))
+
+
 def _descriptor(meta: TensorMeta | None, tokens: int, heads: int, C: Config) -> Any:
     """Describe a tensor as [batch or page, token, head, channel], in boxes of one chunk of channels."""
     if not (meta and tokens):
         return None
-    view = as_bhtd(meta)
-    shape, strides = (tuple(each[axis] for axis in (0, 2, 1, 3)) for each in (view.shape, view.strides))
-    return tma_descriptor(replace(view, shape=shape, strides=strides), 1, tokens, heads, C.row_bytes // 2)
+    return tma_descriptor(meta.viewed(*as_bthd(meta)), 1, tokens, heads, C.row_bytes // 2)
 
 
 def _section(problem: Problem, plan: Plan) -> int:
@@ -146,7 +172,8 @@ def _section(problem: Problem, plan: Plan) -> int:
 def streaming_launches(problem: Problem, plan: Plan, call: Call) -> list[Launch]:
     if 0 in call.q.shape:
         return []
-    C, work, words = _config(problem, plan, call), tiling(problem, plan), table_words(problem, plan)
+    kind = _kind(problem, call)
+    C, work, words = _config(plan, kind), tiling(problem, plan), table_words(problem, plan)
     workspace = workspace_argument(problem, plan, call.workspace, call.output)
     outputs, split_tiles = (*with_strides(call.output), *call.lse, workspace, words), work.tiles - work.whole_tiles
     prefix_len, table = call.k_prefix.shape[1] if call.k_prefix else 0, call.page_table
@@ -160,16 +187,16 @@ def streaming_launches(problem: Problem, plan: Plan, call: Call) -> list[Launch]
     values = (
         _descriptor(call.q, 64 // plan.pack, plan.pack, C),
         _descriptor(call.output, 16 // plan.pack, plan.pack, C),
-        *(_descriptor(meta, C.box_keys, 1, C) for meta in (call.k, call.v, call.k_prefix, call.v_prefix)),
+        *[_descriptor(meta, C.box_keys, 1, C) for meta in (call.k, call.v, call.k_prefix, call.v_prefix)],
         *outputs,
-        *(value for divisor in divisors for value in divisor_arguments(divisor)),
+        *[value for divisor in divisors for value in divisor_arguments(divisor)],
         *(words + 4 * split_tiles, words + 4 * split_tiles + work.num_partials * plan.rows * C.partial_width),
         *(work.whole_tiles if split_tiles else 0, split_tiles, problem.length, call.kv_len, prefix_len, problem.batch),
         *(int(problem.mask == "causal"), int(plan.dynamic), call.scale, call.sink, call.window, call.cap_scale),
-        *(value for meta in (call.k, call.v, call.k_prefix, call.v_prefix) for value in with_strides(meta)),
+        *(*with_strides(call.k), *with_strides(call.v), *with_strides(call.k_prefix), *with_strides(call.v_prefix)),
         *(call.cu_seqlens, call.cu_seqlens_k, call.key_valid, call.key_valid.strides[0] if call.key_valid else None),
         *(call.seq_lens, table, call.kv_indptr, table.strides[0] if table else None, call.k.shape[0], call.first_key),
-        *(*call.scales, call.dropped, config.as_constexpr(C)),
+        *(*call.scales, call.dropped, _config_argument(plan, kind)),
     )
     grid = (plan.programs if plan.dynamic else min(plan.programs, work.num_items), 1, 1)
     options = {"num_warps": 4, "launch_pdl": True, "maxnreg": MEAN_REGISTERS[plan.rows]}

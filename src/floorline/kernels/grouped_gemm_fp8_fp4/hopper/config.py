@@ -3,7 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
-from floorline.kernels.grouped_gemm_fp8_fp4.plan import CONSUMER_COLUMNS, WEIGHT_GROUP, Plan, Problem, heights
+from floorline.kernels.grouped_gemm_fp8_fp4.plan import CONSUMER_COLUMNS, WEIGHT_GROUP, Plan, heights
 from floorline.kernels.planning import ceil_div
 
 BOX_K = 64  # activations lie in boxes of this depth, which in bf16 is the 128 bytes of wgmma's swizzle
@@ -47,16 +47,16 @@ class Config(NamedTuple):
     smem_bytes: int
 
 
-def configure(problem: Problem, plan: Plan, gated: bool, segments: int) -> Config:
-    k_blocks, steps = plan.depth // WEIGHT_GROUP, ceil_div(problem.k, plan.depth)
+def configure(k: int, experts: int, plan: Plan, gated: bool, segments: int) -> Config:
+    k_blocks, steps = plan.depth // WEIGHT_GROUP, ceil_div(k, plan.depth)
     listed_rows, scale_pitch = ceil_div(plan.rows, 32) * 32, 4 * (k_blocks + 1)
     stage_bytes = (4 * plan.rows + plan.columns) * plan.depth // 2
     buffers = (plan.stages * stage_bytes, plan.stages * plan.columns * scale_pitch, 2 * 4 * listed_rows, 32)
     starts = itertools.accumulate((*buffers, 8 * plan.stages, 8 * plan.stages, 8, 8))
     places: dict[str, Any] = dict(zip(Config._fields[Config._fields.index("scales") :], starts, strict=True))
     return Config(
-        k=problem.k,
-        groups=problem.k // WEIGHT_GROUP,
+        k=k,
+        groups=k // WEIGHT_GROUP,
         steps=steps,
         heights=sum(1 << height // 8 for height in heights(plan)),
         rows=plan.rows,
@@ -65,7 +65,7 @@ def configure(problem: Problem, plan: Plan, gated: bool, segments: int) -> Confi
         k_blocks=k_blocks,
         stages=plan.stages,
         consumer_warps=4 * plan.columns // CONSUMER_COLUMNS,
-        lane_experts=16 if problem.experts <= 512 else 32,
+        lane_experts=16 if experts <= 512 else 32,
         gated=gated,
         segments=segments,
         segment_rows=plan.columns // segments,
@@ -75,7 +75,7 @@ def configure(problem: Problem, plan: Plan, gated: bool, segments: int) -> Confi
         stage_bytes=stage_bytes,
         scale_pitch=scale_pitch,
         gathers=gated or plan.rows <= BOX_ROWS,
-        prefetch=256 if plan.rows <= 64 and problem.k >= 1024 else 0,  # it costs the tallest tiles up to 3%
+        prefetch=256 if plan.rows <= 64 and k >= 1024 else 0,  # it costs the tallest tiles up to 3%
         equal_rounds=plan.columns == CONSUMER_COLUMNS,
         producer_registers=56 if plan.columns == CONSUMER_COLUMNS else 40,
         **places,

@@ -11,7 +11,6 @@ tensor cores a taller one. One or two warpgroups multiply, and a last one has th
     empty[stage]  each consumer warp, when it has done with the stage               loaders
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper.config import BOX_K, BOX_ROWS, SLAB, Config, configure
@@ -21,7 +20,7 @@ from floorline.kernels.grouped_gemm_fp8_fp4.hopper.scheduler import schedule
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import CONSUMER_COLUMNS, LINE, Plan, Problem, span
 from floorline.kernels.parts import ptx
 from floorline.kernels.runtime.gluon import gl, jit, tma_descriptor
-from floorline.kernels.runtime.launch import Launch
+from floorline.kernels.runtime.launch import Launch, constant_argument
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
 LINE_BYTES = gl.constexpr(LINE)
@@ -124,8 +123,13 @@ def _weights_map(w: TensorMeta, plan: Plan, gated: bool, segments: int) -> Any:
         sizes, strides, box = (blocks, 2, 8, 4), (32 * unit, half, unit, 8 * unit), (1, 2, 8, 4)
     else:
         sizes, strides, box = (4, experts * n // 4), (1, 4), (4, SLAB // 4)
-    view = replace(w, shape=(*sizes, row), strides=(*(each * row for each in strides), 1))
+    view = w.viewed((*sizes, row), (*[each * row for each in strides], 1))
     return tma_descriptor(view, *box, plan.depth // 2)
+
+
+@constant_argument
+def _config_argument(k: int, experts: int, plan: Plan, gated: bool, segments: int) -> Config:
+    return Config._make(map(gl.constexpr, configure(k, experts, plan, gated, segments)))
 
 
 def gemm_launch(
@@ -139,11 +143,11 @@ def gemm_launch(
 ) -> Launch:
     """An `activation`, which is the limit, alpha and the offset of `up`, makes it the first GEMM of `moe`."""
     gated, segments = activation is not None, 1 if interleaved else 2
-    rows = replace(tensors.workspace, shape=(problem.length, 2 * problem.k), strides=(2 * problem.k, 1))
+    rows = tensors.workspace.viewed((problem.length, 2 * problem.k), (2 * problem.k, 1))
     maps = (tma_descriptor(rows, BOX_ROWS, 2 * BOX_K), _weights_map(tensors.w, plan, gated, segments))
     sizes = (problem.length, problem.experts, problem.n // segments, span(problem, plan))
     strides = (tensors.bias.strides[0] if tensors.bias else 0, out_stride)
-    config = Config._make(map(gl.constexpr, configure(problem, plan, gated, segments)))
+    config = _config_argument(problem.k, problem.experts, plan, gated, segments)
     arguments = (*maps, *tensors[1:], *lines, *sizes, *strides, *(activation or (None,) * 3), config)
     consumers = plan.columns // CONSUMER_COLUMNS
     options = {"num_warps": 4 * consumers, "maxnreg": 168 if consumers == 2 else 128, "launch_pdl": True}
