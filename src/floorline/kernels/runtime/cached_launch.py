@@ -48,7 +48,7 @@ def _direct_launches(call: PlannedCall, index: int) -> tuple[tuple[Slots, ...], 
     """Compile and load for GPU `index`. Return each launch's slots, and the values that `call_code` names."""
     if compat.current_device() != index:
         return _on_device(index, _direct_launches, call, index)
-    all_slots, values = [], [index, compat.tensor_map_encoder()]
+    all_slots, values = [], list[Any]((index, compat.tensor_map_encoder()))
     for meta in call.missing:
         values.append((meta.shape, meta.strides, meta.dtype))
     for launch in call.launches():

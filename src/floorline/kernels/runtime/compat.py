@@ -26,7 +26,7 @@ empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], 
 )
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 increment_versions: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version  # skips inference tensors
-CopyNode: type = torch._C._functions.CopyBackwards  # type: ignore[attr-defined]
+CopyNode: Any = torch._C._functions.CopyBackwards  # type: ignore[attr-defined]
 is_tracing: Callable[[], bool] = torch._C._is_tracing
 below_autograd = torch._C._AutoDispatchBelowAutograd
 _set_creation_meta, _PLAIN_VIEW = torch._C._autograd._set_creation_meta, torch._C._autograd.CreationMeta.DEFAULT

@@ -103,7 +103,7 @@ def is_recorded(recording: Recording, tensors: Tensors) -> bool:
     found = None
     for position in recording.written:
         written = tensors[position]
-        node = (written if (base := written._base) is None else base).grad_fn
+        node: Any = (written if (base := written._base) is None else base).grad_fn
         if type(node) is not CopyNode or (origins := node.metadata.get(_ORIGINS)) is None:
             return False
         if (found is not None and origins is not found) or not (base is None or compat.follow_writes(written)):

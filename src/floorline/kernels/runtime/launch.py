@@ -4,14 +4,13 @@ import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from floorline.kernels.runtime import compat
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
-_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 STREAM_SLOT = 3  # among the arguments of a kernel's `run`, after the grid
@@ -32,12 +31,11 @@ def _is_descriptor(argument: Any) -> bool:
 _CONSTANTS: set[int] = set()  # the ids of what `constant_argument` has cached
 
 
-def constant_argument(build: Callable[_P, _T]) -> Callable[_P, _T]:
+def constant_argument(build: Callable[..., _T]) -> Callable[..., _T]:
     """Cache a function that builds a struct of constexprs for a kernel. Launches then know that struct by its id.
 
     Building, hashing and comparing one of 40 fields would cost each new length 150 us.
     """
-
     kept: list[_T] = []  # with threads, the cache may drop one of two results
 
     @functools.cache
@@ -47,7 +45,7 @@ def constant_argument(build: Callable[_P, _T]) -> Callable[_P, _T]:
         _CONSTANTS.add(id(constant))
         return constant
 
-    return cast(Callable[_P, _T], cached)
+    return cached
 
 
 @functools.cache

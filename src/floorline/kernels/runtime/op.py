@@ -62,6 +62,7 @@ class Op(OpContract[A]):
         if in_forward_ad():
             gradients.refuse_tangents(self.name, tensors)
         overrides = OVERRIDES.get()
+        key: tuple[Any, ...]
         try:  # with the second shape, a cache that grows by a token is not tried against all its earlier lengths
             key = (overrides, options, tensors[0].shape, getattr(tensors[1], "shape", None))
             cached = self._cache.get(key, ())
