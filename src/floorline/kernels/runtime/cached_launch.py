@@ -31,6 +31,7 @@ def _on_device(index: int, function: Callable[..., Any], *arguments: Any) -> Any
 
 
 _binder = call_code.binders(
+    CopyNode=compat.CopyNode,
     current_device=compat.current_device,
     current_stream=compat.current_stream,
     empty=compat.empty_on_current_gpu,

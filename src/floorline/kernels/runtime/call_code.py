@@ -11,6 +11,12 @@ from typing import Any, NamedTuple
 from floorline.kernels.runtime.gradients import Recording, failing_aliases
 from floorline.kernels.runtime.launch import STREAM_SLOT, Slots
 
+# No view, parameter or inference tensor, and not written before.
+_IS_PLAIN = (
+    "{0}._base is None and type({0}.grad_fn) is not CopyNode"
+    " and not ({0}.is_leaf and ({0}.requires_grad or {0}.is_inference()))"
+)
+
 
 class Form(NamedTuple):
     """What a call's code depends on. Tensors are named by their positions among the op's."""
@@ -76,16 +82,18 @@ def _launches(form: Form, launches: tuple[Slots, ...]) -> Iterator[str]:
 
 
 def _record(recording: Recording) -> Iterator[str]:
-    """Try the short ways for a call that only allocates or only writes, and then `gradients.record`."""
+    """Do what `gradients.record` does in half its time, unless a written tensor needs more than a first `copy_`."""
+    allocated, written, sources = recording
     yield "if not grad_enabled(): return True"
-    if not recording.written:
-        results = "".join(f"tensors[{i}], " for i in recording.allocated) + "_, " * len(recording.sources)
-        yield "try:"
-        yield f"    {results}= aliases({_names('t', recording.allocated + recording.sources)})"
-        yield "    return True"
-        yield "except RuntimeError: pass"
-    elif not recording.allocated:
-        yield "if is_recorded(recording, tensors): return True"
+    yield f"if {' and '.join(_IS_PLAIN.format(f't{i}') for i in written) or True}:"
+    yield "    try:"
+    yield f"        {_names('r', allocated + written + sources)}= aliases({_names('t', allocated + written + sources)})"
+    yield from (f"        tensors[{i}] = r{i}" for i in allocated)
+    yield from (f"        t{i}.copy_(r{i})" for i in written)
+    yield "        return True"
+    yield "    except RuntimeError: pass"
+    if not allocated:
+        yield "elif is_recorded(recording, tensors): return True"
     yield "record(op, recording, tensors)"
 
 
@@ -120,7 +128,7 @@ def binders(**functions: Any) -> Callable[[Form], Callable[..., Any]]:
     def binder(form: Form) -> Callable[..., Any]:
         names = {**functions, "op": form.op, "recording": form.recording}
         if form.recording:
-            names["aliases"] = failing_aliases(form.op, len(form.recording.allocated + form.recording.sources))
+            names["aliases"] = failing_aliases(form.op, sum(map(len, form.recording)))
         exec(compile(source(form), f"<call of {form.op}>", "exec"), names)
         return names["bind"]
 
