@@ -226,10 +226,3 @@ def test_a_layer_with_constant_weights_gives_the_bits_of_one_kernel_at_a_time(to
         got = layer(lambda result: result)
     graph.replay()
     assert torch.equal(got, wanted)
-
-
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="needs the interpreter")
-def test_the_interpreter_runs_a_plan_that_overlaps_launches():
-    inputs = inputs_of(GATED, M=1, N=3, K=4096)
-    with kernel(plan.default(plan.Problem(1, 3, 4096, gated=True, aligned=True), H100)):
-        assert not faults(GATED, ops.swiglu_gemv(**inputs, constant_weights=True), in_fp64(inputs))

@@ -43,7 +43,7 @@ def test_any_width_dtype_and_plan(seed):
     )
     weight, residual = normal(width, dtype=pick([x.dtype, torch.float32])), pick([None, x.flip(0, 1) / 2])
     chosen = pick(plan.candidates(plan.Problem(rows, width, x.itemsize, residual is not None), H100))
-    with kernel(dataclasses.replace(chosen, pdl=DEVICE.type == "cpu" or device_info(DEVICE).sm >= (9, 0))):
+    with kernel(dataclasses.replace(chosen, pdl=device_info(DEVICE).sm >= (9, 0))):
         got = ops.rmsnorm(x, weight, residual=residual)
     wanted = in_fp64(x if residual is None else x.double() + residual.double(), weight)
     # One rounding of the result, and no more.

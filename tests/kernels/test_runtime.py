@@ -79,6 +79,13 @@ def test_pins_choose_and_refuse(not_interpreting):
             planned(H100, lambda: ops.rmsnorm(BIG, BIG[0]))
 
 
+def test_the_interpreter_gets_no_plan_that_needs_ptx_even_for_a_gpus_tensors(monkeypatch):
+    problem = planned(H100, lambda: ops.rmsnorm(BIG, BIG[0])).problem
+    for interpreting in (False, True):
+        monkeypatch.setattr(compat, "interpreting", lambda interpreting=interpreting: interpreting)
+        assert plan_choice.choose_plan(rmsnorm_op._OP, problem, H100, Overrides())[0].pdl != interpreting
+
+
 def test_an_old_gpu_gets_the_reference_and_a_warning(not_interpreting):
     with pytest.warns(UserWarning, match="slow reference.*not T4"):
         assert planned(from_datasheet(require_gpu("T4"))).implementation == "reference"

@@ -12,7 +12,6 @@ from floorline.kernels.fused_gemv.plan import Plan, Problem, RmsnormArgs, Swiglu
 from floorline.kernels.parts.dependent_launch import overlap_launches
 from floorline.kernels.parts.projection import Projection, find_matrix, gain, load_bias, swiglu, whole_tiles
 from floorline.kernels.planning import ceil_div
-from floorline.kernels.runtime import compat
 from floorline.kernels.runtime.launch import Launch
 
 
@@ -135,14 +134,11 @@ def launches(problem: Problem, plan: Plan, args: RmsnormArgs | SwigluArgs) -> li
     call = projection(args)
     grid = (ceil_div(problem.length, plan.tokens) * call.feature_tiles(plan.features), 1, 1)
     if plan.tokens == 1:
-        pdl = plan.pdl and not compat.interpreting()  # the interpreter runs no PTX, even on a GPU's tensors
         # Left to aim for 32 registers, ptxas issues the loads one after another, which costs up to 4%.
-        options = {"num_warps": plan.warps, "maxnreg": 128, "launch_pdl": pdl}
-        early_steps = (
-            min(plan.stages, problem.k // plan.depth) if pdl and call.constant_weights and plan.features == 1 else 0
-        )
-        return [
-            Launch(gemv_stream_kernel, grid, (*call.arguments(), plan.features, plan.depth, pdl, early_steps), options)
-        ]
+        options = {"num_warps": plan.warps, "maxnreg": 128, "launch_pdl": plan.pdl}
+        starts_early = plan.pdl and call.constant_weights and plan.features == 1
+        early_steps = min(plan.stages, problem.k // plan.depth) if starts_early else 0
+        arguments = (*call.arguments(), plan.features, plan.depth, plan.pdl, early_steps)
+        return [Launch(gemv_stream_kernel, grid, arguments, options)]
     arguments = (*call.arguments(), plan.tokens, plan.features, plan.depth)
     return [Launch(gemv_tile_kernel, grid, arguments, {"num_warps": plan.warps, "num_stages": plan.stages})]

@@ -8,7 +8,6 @@ from floorline.kernels.parts.dependent_launch import overlap_launches
 from floorline.kernels.parts.projection import gain
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.rmsnorm.plan import Args, Plan, Problem, row_layout
-from floorline.kernels.runtime import compat
 from floorline.kernels.runtime.launch import Launch
 
 
@@ -63,9 +62,8 @@ def rmsnorm_kernel(
 
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     inner_rows, strides = row_layout(args)
-    pdl = plan.pdl and not compat.interpreting()  # the interpreter runs no PTX, even on a GPU's tensors
     tensors = (args.x, args.weight, args.residual, args.output, args.summed)
-    constants = (problem.width, float(args.weight_offset), plan.rows, plan.block, plan.early_weight, pdl)
+    constants = (problem.width, float(args.weight_offset), plan.rows, plan.block, plan.early_weight, plan.pdl)
     arguments = (*tensors, float(args.eps), problem.length, inner_rows, *strides, *constants)
-    options = {"num_warps": plan.warps, "launch_pdl": pdl}
+    options = {"num_warps": plan.warps, "launch_pdl": plan.pdl}
     return [Launch(rmsnorm_kernel, (ceil_div(problem.length, plan.rows), 1, 1), arguments, options)]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia import ampere, hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -39,15 +38,6 @@ def griddep_launch_dependents():
 def griddep_wait():
     """In a kernel launched with `launch_pdl`, wait until the one before has ended and its writes can be seen."""
     gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@builtin
-def warpgroup_local_mma_wait(outstanding: Any, deps: Any, _semantic: Any = None) -> Any:
-    """Do `warpgroup_mma_wait` for a warpgroup that runs out of step. After Triton 3.6, that one ends in a barrier."""
-    results = warpgroup_mma_wait(outstanding, deps, _semantic=_semantic)
-    first = results[0] if isinstance(results, tuple) else results
-    first.handle.set_attr("warpGroupLocal", _semantic.builder.get_unit_attr())
-    return results
 
 
 @functools.cache
