@@ -13,10 +13,11 @@ from floorline import ops
 from floorline.hardware.device import A100, H100
 from floorline.kernels.formats.experts import apply_scales
 from floorline.kernels.formats.numbers import decode_e2m1
+from floorline.kernels.grouped_gemm_fp8_fp4 import op, reference
 from floorline.kernels.grouped_gemm_fp8_fp4 import plan as planner
-from floorline.kernels.grouped_gemm_fp8_fp4 import reference
 from floorline.kernels.grouped_gemm_fp8_fp4.spec import BUILTINS, GROUPED_GEMM, routed_rows, sizes
 from floorline.kernels.runtime.plan_choice import device_info
+from floorline.kernels.runtime.planned_call import record_calls
 
 GROUPED = BUILTINS[0].name
 N, K = (272, 1312) if DEVICE.type == "cuda" else (24, 128)  # on an H100, ragged tiles and steps, and unaligned scales
@@ -221,6 +222,13 @@ def test_the_gluon_kernel_gets_only_what_it_can_take():
         assert implementation(**changes) == "hopper"
     for changes in ({"device": A100}, {"dense": False}, {"k": 0}, {"n": 0}, {"n": 260}, {"experts": 1025}):
         assert implementation(**changes) == "triton"
+
+
+@pytest.mark.parametrize(("k", "tested"), [(288, 288), (8224, 1312)])
+def test_the_self_test_shares_the_calls_k_unless_that_is_huge(k, tested):
+    own = op._OP.selftest_sizes(planner.Problem(1, 8, 48, k, 32, True))
+    (call,) = record_calls(op._selftest(torch.device("cpu"), *own), dry=True, implementation="reference")
+    assert call.problem.k == tested
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ from floorline.kernels.runtime.tensor_meta import contiguous_strides
 MAX_EXPERTS = 4096  # every program reads all the offsets
 MAX_SIZE = 2**20  # of N and K; with the next, this keeps tile numbers and TMA coordinates within 32 bits
 MAX_OUTPUTS = 2**36
+MAX_SELFTEST_K = 8192  # at which its weights take 150 MB
 
 
 def grouped_gemm_fp8_fp4(
@@ -81,17 +82,19 @@ def _problem(args: plan.Args) -> plan.Problem:
     return plan.Problem(m, experts, n, k, k // args.a_scale.shape[1] if k else plan.WEIGHT_GROUP, dense)
 
 
-def _selftest(device: torch.device) -> Callable[[], Tensor]:
-    """Build a call with every height of tile, more tiles than SMs, more steps than stages, and a ragged one."""
-    generator, n, k = torch.Generator(device).manual_seed(0), 1296, 1312
+def _selftest(device: torch.device, k: int = 1312) -> Callable[[], Tensor]:
+    """Build a call with every height of tile and more tiles than SMs. The default K ends in a ragged step."""
+    generator, n = torch.Generator(device).manual_seed(0), 1296
     counts = torch.tensor([0, *range(0, 200, 7)], device=device)
     m, experts = int(counts.sum()), len(counts) - 1
 
     def draw(low: int, high: int, *shape: int) -> Tensor:
         return torch.randint(low, high, shape, generator=generator, device=device, dtype=torch.uint8)
 
-    a = torch.randn(m, k, generator=generator, device=device).to(torch.float8_e4m3fn)
-    rest = (draw(125, 129, m, k // 32), draw(0, 256, experts, n, k // 2), draw(119, 123, experts, n, k // 32))
+    # Each is two small draws combined, since a CPU takes most of a second to draw every byte. 0xBF rules out NaN.
+    a = ((draw(0, 256, m, 1) ^ draw(0, 256, k)) & 0xBF).view(torch.float8_e4m3fn)
+    w = draw(0, 256, experts, 1, k // 2) ^ draw(0, 256, n, k // 2)
+    rest = (draw(125, 129, m, k // 32), w, draw(119, 123, experts, n, k // 32))
     return lambda: grouped_gemm_fp8_fp4(a, *rest, counts.cumsum(0).int())
 
 
@@ -107,6 +110,7 @@ _OP = Op(
         a=args.a, a_scale=args.a_scale, w=args.w, w_scale=args.w_scale, offsets=args.offsets, out=args.out
     ),
     selftest=_selftest,
+    selftest_sizes=lambda problem: (problem.k,) if problem.k <= MAX_SELFTEST_K else (),
     matmul_flops=lambda args: spec.flops({"M": args.a.shape[0], "N": args.w.shape[1], "K": args.a.shape[1]}),
     touched=lambda args: touched_entries(args, ("w", "w_scale"), args.a.shape[0], 1, args.offsets),
 )

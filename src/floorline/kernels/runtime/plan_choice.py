@@ -96,7 +96,7 @@ def choose_plan(
     reason, final = unavailable_reason("hopper", device), True
     if not reason:
         gpu = tensors_on if tensors_on and not overrides.device else current_gpu()
-        reason, final = selftest.outcome(op, plan, device, gpu)
+        reason, final = selftest.outcome(op, plan, device, gpu, *op.selftest_sizes(problem))
     if not reason:
         return plan, True
     if pinned:
