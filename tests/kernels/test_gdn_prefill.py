@@ -170,6 +170,34 @@ def test_keys_that_are_alike_with_both_gates_open(chosen, dtype, keys, noise):
 
 
 @every_kernel
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("strength", [1.45, 1.75, 1.99])
+def test_writes_that_overshoot_until_they_mirror_the_state(chosen, dtype, strength):
+    """`strength` is beta |k|^2 of one repeated key. Near 2 no error fades, and the chunked form is off by over 10%."""
+    arguments = inputs(*((300, 45) if DEVICE.type == "cuda" else (40,)), heads=(2, 2))
+    arguments["k"][:, 0] = strength**0.5 * F.normalize(arguments["k"][0, 0].float(), dim=0)
+    arguments |= {name: arguments[name].to(dtype) for name in "qkv"} | {"state": None}
+    arguments["a"].fill_(-9.0)
+    arguments["b"].fill_(9.0)
+    arguments["b"][-10:] = 0.0  # so the two forms meet in one sequence
+    assert not faults(run(arguments, chosen), expected(arguments))
+
+
+def errors(got, wanted):
+    return [float((x.double() - y).norm() / y.double().norm()) for x, y in zip(got, wanted, strict=True)]
+
+
+@every_kernel
+@pytest.mark.parametrize(("state", "v"), [(1.0, 1.0), (1e9, 1.0), (1e-12, 0.0), (0.0, 1e-6)])
+def test_fp16_has_its_own_accuracy_at_any_size_of_state(chosen, state, v):
+    """With operands in bf16 the errors are 0.2% to 0.3%."""
+    arguments = inputs(100)
+    arguments |= {"q": arguments["q"].half(), "k": arguments["k"].half(), "v": (v * arguments["v"]).half()}
+    arguments |= {"state": state * arguments["state"], "scale": 1 / max(state, v), "A_log": arguments["A_log"] - 3}
+    assert max(errors(run(arguments, chosen), reference.gdn_prefill(**arguments))) < 1e-3
+
+
+@every_kernel
 @pytest.mark.parametrize("large", ["a state entry", "the whole state", "v", "q"])
 def test_fp16_inputs_overflow_only_where_the_result_does(chosen, large):
     arguments = inputs(70, 20)
@@ -330,15 +358,20 @@ def test_the_float64_model_is_the_reference():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("keys", ["random", "half zeros"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("keys", ["random", "half zeros", 64, 4])
 @pytest.mark.parametrize("heads", [(1, 2), (4, 8)], ids=str)
-def test_32k_tokens_with_no_decay_match_float64(heads, keys):
+def test_32k_tokens_with_no_decay_match_float64(heads, keys, dtype):
     """From heads that write at full strength to ones that keep their first state to the end."""
     arguments = inputs(32768, size=128, heads=heads)
     arguments["a"].fill_(-1e4)
     arguments["b"] += torch.linspace(4, -9, heads[1], device=DEVICE).bfloat16()
     if keys == "half zeros":  # those columns of the state pass through every hand-over, and nothing corrects them
         arguments["k"][..., ::2] = 0
+    elif keys != "random":  # in a subspace of that dimension, outside which any rounding of a key would add up
+        basis = torch.linalg.qr(torch.randn(128, keys, generator=torch.Generator().manual_seed(0)))[0].to(DEVICE)
+        arguments["k"] = F.normalize(arguments["k"].float() @ basis @ basis.T, dim=-1)
+    arguments |= {name: arguments[name].to(dtype) for name in "qkv"}
     assert not faults(run(arguments), in_float64(arguments))
 
 

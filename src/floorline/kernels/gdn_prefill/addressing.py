@@ -13,6 +13,8 @@ from floorline.kernels.runtime.launch import Launch
 
 VARYING = ("tokens", "sequences", "num_slots", "a_stride", "b_stride", "index_stride")
 UNALIGNED = ("A_log", "a", "dt_bias", "b", "cu_seqlens", "indices", "save_at")
+# Beyond this beta |k|^2, tokens go one by one in fp32. Towards 2 a write only mirrors the state, and no error fades.
+STRONGEST_WRITE = tl.constexpr(1.5)
 ZEROS = tl.constexpr(1024)  # elements in one store of `zero_unowned`
 
 

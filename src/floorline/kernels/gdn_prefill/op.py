@@ -36,11 +36,11 @@ def gdn_prefill(
     """`gdn_decode`'s step for every token of N packed sequences, T tokens in all. Returns `(output, new_state)`.
 
     `new_state` holds each sequence's last state, from which either op can go on. The state is carried in fp32, and
-    has its range with either dtype. The products' operands are rounded to 16 bits.
+    has its range with either dtype. The products' operands keep at least as many bits as q has.
 
     Args:
-        q, k: [T, H, K], bf16 or fp16; K is at most 256. Where sigmoid(b) |k|^2 exceeds 2 the recurrence diverges, and
-            a kernel may overflow sooner than fp32 would.
+        q, k: [T, H, K], bf16 or fp16; K is at most 256. Tokens near one whose sigmoid(b) |k|^2 exceeds 1.5 are taken
+            one by one in fp32, which is far slower; normalised keys never are. Beyond 2 the recurrence itself diverges.
         v: [T, Hv, V], of q's dtype; Hv is a multiple of H. `output` has its shape and dtype.
         state: [N, Hv, V, K] fp32, or None for zeros. With `state_indices`, a pool [slots, Hv, V, K].
         A_log, dt_bias: [Hv], bf16, fp16 or fp32.

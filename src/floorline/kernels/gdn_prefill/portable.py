@@ -13,9 +13,28 @@ from floorline.kernels.runtime.launch import Launch
 
 
 @triton.jit
+def _to_tf32(tile):
+    """Round fp32 to the 11 bits that the tensor cores keep, since they would truncate. 16-bit values need none."""
+    if tile.dtype == tl.float32:
+        bits = tl.minimum(tile.to(tl.int32, bitcast=True), 0x7FC00000)  # or the GPU's NaN would carry into the sign
+        tile = ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tile.to(tl.float32)
+
+
+@triton.jit
 def _dot_tf32(a, b, acc=None):
-    """Multiply fp32 tiles in TF32, whatever TRITON_F32_DEFAULT says."""
-    return tl.dot(a, b, acc, input_precision="tf32")
+    """Multiply in TF32, whatever TRITON_F32_DEFAULT says."""
+    return tl.dot(_to_tf32(a), _to_tf32(b), acc, input_precision="tf32")
+
+
+@triton.jit
+def _as_operand(state, tile):
+    """Return the state in the tile's type, and the factor that each column lacks. fp16 needs them scaled to fit."""
+    if tile.dtype == tl.float16:
+        unit = tl.maximum(tl.max(tl.abs(state), 0, keep_dims=True), 2.0**-100) * 2.0**-14
+        return (state * (1.0 / unit)).to(tile.dtype), unit
+    else:
+        return state.to(tile.dtype), 1.0
 
 
 @triton.jit
@@ -43,6 +62,23 @@ def _norm_factor(tile, L2NORM: tl.constexpr):
         return inverse_norm(tl.sum(tile.to(tl.float32) * tile.to(tl.float32), 1, keep_dims=True))
     else:
         return tl.full((tile.shape[0], 1), 1.0, tl.float32)
+
+
+@triton.jit
+def _picked(tile, chosen):
+    return tl.sum(tl.where(chosen, tile.to(tl.float32), 0.0), 0)
+
+
+@triton.jit
+def _token_by_token(acc, q, k, v, g, beta, i):
+    """Return a chunk's unscaled output and the transposed state after it, in fp32. `i` numbers the tokens."""
+    out = tl.zeros(v.shape, tl.float32)
+    for t in tl.range(v.shape[0], disable_licm=True):
+        acc *= tl.exp2(_picked(g, i == t))[None, :]
+        key = _picked(k, i == t)[:, None]
+        acc += key * (_picked(beta, i == t) * (_picked(v, i == t) - tl.sum(acc * key, 0)))[None, :]
+        out = tl.where(i == t, tl.sum(acc * _picked(q, i == t)[:, None], 0)[None, :], out)
+    return out, acc
 
 
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=UNALIGNED)
@@ -95,18 +131,23 @@ def gdn_prefill_kernel(
             v_tile = tl.load(v + token * v_stride + head * V + row, mask & row_mask, 0.0)
 
             q_scale, k_scale = _norm_factor(q_tile, L2NORM), _norm_factor(k_tile, L2NORM)
-            s_tile, decay = acc.to(tl.bfloat16), tl.exp2(g_cumsum)  # in fp16 the state could overflow
-            residual = v_tile.to(tl.float32) - decay * k_scale * tl.dot(k_tile.to(tl.bfloat16), s_tile)
-            out = decay * tl.dot(q_tile.to(tl.bfloat16), s_tile)
-            pair_decay = tl.exp2(tl.where(i >= j, g_cumsum - g_cumsum.T, -float("inf"))) * k_scale.T
-            qk, kk = pair_decay * tl.dot(q_tile, k_tile.T), pair_decay * k_scale * tl.dot(k_tile, k_tile.T)
-            v_new = _dot_tf32(_inverse(tl.where(i > j, -beta * kk, 0.0), i, j, CHUNK), beta * residual)
-            out = _dot_tf32(qk, v_new, out)
+            kk = tl.dot(k_tile, k_tile.T)
+            if not L2NORM and tl.max(tl.where(i == j, beta * kk, 0.0)) > addressing.STRONGEST_WRITE:
+                out, acc = _token_by_token(acc, q_tile, k_tile, v_tile, g[:, None], beta, i)
+            else:
+                decay = tl.exp2(g_cumsum)
+                s_tile, unit = _as_operand(acc, k_tile)
+                residual = v_tile.to(tl.float32) - decay * k_scale * (tl.dot(k_tile, s_tile) * unit)
+                out = decay * (tl.dot(q_tile, s_tile) * unit)
+                pair_decay = tl.exp2(tl.where(i >= j, g_cumsum - g_cumsum.T, -float("inf"))) * k_scale.T
+                lower = tl.where(i > j, -beta * pair_decay * k_scale * kk, 0.0)
+                v_new = _dot_tf32(_inverse(lower, i, j, CHUNK), beta * residual)
+                out = _dot_tf32(pair_decay * tl.dot(q_tile, k_tile.T), v_new, out)
+                # In TF32: when keys are alike the tokens' updates cancel, and bf16 would lose 1%.
+                v_new *= k_scale * tl.exp2(g_last - g_cumsum)
+                acc = _dot_tf32(k_tile.T, v_new, acc * tl.exp2(g_last))
             out = tl.where(valid, scale * q_scale * out, 0.0)
             tl.store(output + token * output_stride + head * V + row, out, mask & row_mask)
-            # In TF32: when keys are alike the tokens' updates cancel, and bf16 would lose 1%.
-            v_new *= k_scale * tl.exp2(g_last - g_cumsum)
-            acc = _dot_tf32(k_tile.T.to(tl.float32), v_new, acc * tl.exp2(g_last))
         if save_at is not None:
             wanted = state_mask & valid & (saved_at >= 0) & (part == 0)
             tl.store(saved_state + sequence.to(tl.int64) * saved_stride + offset, acc, wanted)

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
-"""The chunked form, in steps of two chunks of 16 tokens. A CTA takes some rows of one head's state through some tokens.
+"""The chunked form, in steps of 32 tokens. A CTA takes some rows of one head's state through some tokens.
 
 Only the state's pass is serial. One or two warpgroups of consumers do it with `wgmma`, while the rest of 16 warps, the
-producers, load and solve the chunks ahead, one each.
+producers, load and solve the steps ahead, in pairs.
 
     full[s]    a pair of producers arrives when a step and its solves are in stage s; the consumers wait
     empty[s]   each consumer warp arrives when it has left its output there; the stage's next pair of producers waits
@@ -88,7 +88,7 @@ def gdn_summary_kernel(
             acc = identity(gl.where(finds_m & ~is_first, first_row, SIZE), warp)
             if state is not None and is_first:
                 acc = load_state(state + slot * state_stride + (head * SIZE + first_row) * SIZE, warp, valid)
-            acc = consumer(acc, gl.to_tensor(0), step_count(run), warp, rows, S)
+            acc = consumer(acc, gl.to_tensor(0), step_count(run), warp, rows, 1.0, S)
             target = summary_of(workspace, cut, head, HEADS) + (number & 1) * MATRIX + first_row * SIZE
             if finds_m & ~is_first:
                 store_m(target, acc, warp)
@@ -114,15 +114,15 @@ def _first_state(given, valid, workspace, work, head, first_row, warp, held, HEA
 
 
 @jit
-def _run_and_store(acc, states, work, valid, warp, rows, IN_PLACE: gl.constexpr, S: gl.constexpr):
+def _run_and_store(acc, states, work, valid, warp, rows, scale, IN_PLACE: gl.constexpr, S: gl.constexpr):
     """Take the consumers' state through the run, and store it where that is asked for."""
     held, steps = warp * 16 < rows, step_count(work.run)
     if states.saved is None:
-        acc = consumer(acc, gl.to_tensor(0), steps, warp, rows, S)
+        acc = consumer(acc, gl.to_tensor(0), steps, warp, rows, scale, S)
     else:
         before = steps_between(work.run.first, work.run.middle)
         for part in range(1 + work.saves.to(gl.int32)):  # the steps before the saved state, and those after it
-            acc = consumer(acc, part * before, gl.where(part == 0, before, steps), warp, rows, S)
+            acc = consumer(acc, part * before, gl.where(part == 0, before, steps), warp, rows, scale, S)
             store_state(states.saved, acc, warp, held & valid & work.saves & (part == 0))
     store_state(states.new, acc, warp, held & work.is_last & ((valid & (steps > 0)) | (not IN_PLACE)))
 
@@ -183,7 +183,7 @@ def gdn_pipelined_kernel(
             work = schedule.work_of(batch, sequence, cut, save_at, CUTS)
             if CUTS:
                 acc = _first_state(states.given, valid, workspace, work, head, first_row, warp, held, HEADS)
-            _run_and_store(acc, states, work, valid, warp, rows, IN_PLACE, S)
+            _run_and_store(acc, states, work, valid, warp, rows, scale, IN_PLACE, S)
     if CUTS and gl.program_id(0) == gl.num_programs(0) - 1:
         griddep_wait()  # Even if no sequence is cut, this kernel must not end before the other two.
 

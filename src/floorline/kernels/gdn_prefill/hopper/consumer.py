@@ -6,25 +6,19 @@
 The state stays in registers as an accumulator, and each result is the next product's operand A without moving. So all
 is transposed: rows are V's channels, and columns are tokens or K's channels. A step's serial path is
 
-    1. round the state, and multiply it by K and Q of both chunks
-    2. form the first chunk's residual, and from it, with the `link`, the second's
-    3. add both residuals times `mixed` to the decayed state, and times `w_output` to the output
+    1. round the state, and multiply it by K and by Q
+    2. multiply the residual by the `inverse`, which gives the updates
+    3. add the updates times the `scores` to the output, and times K to the decayed state
 
-A `wgmma` takes no less time with under 64 columns, which is why a step has two chunks.
+The products with Q and K take operands of the inputs' type, and the two small ones TF32. In fp16 each row of an operand
+is first scaled by a power of two, so the state keeps fp32's range.
 """
+
+from typing import Any, NamedTuple
 
 from floorline.kernels.gdn_prefill.hopper import instructions as op
 from floorline.kernels.gdn_prefill.hopper import stages
-from floorline.kernels.gdn_prefill.hopper.stages import (
-    DECAY,
-    FACTOR_BYTES,
-    K_FACTORS,
-    Q_FACTORS,
-    SIZE,
-    STAGES,
-    TILE,
-    kind,
-)
+from floorline.kernels.gdn_prefill.hopper.stages import SIZE, STAGES, STEP, TILE, TOKENS_TILE, kind
 from floorline.kernels.parts import ptx
 from floorline.kernels.runtime.gluon import gl, jit
 
@@ -88,65 +82,242 @@ def identity(first_row, warp):
 
 
 @jit
+def _factors(address):
+    """Load a vector's factors for the thread's eight tokens."""
+    return op.ld_shared_floats(address) + op.ld_shared_floats(address + 16)
+
+
+@jit
 def _by_column(values, factors):
-    """Multiply a thread's eight elements of 16 tokens by the factors of its four tokens."""
     products = ()
-    for i in gl.static_range(8):
+    for i in gl.static_range(len(values)):
         products += (values[i] * factors[i // 4 * 2 + i % 2],)
     return products
 
 
 @jit
-def _residual(sk, v, factors, S: gl.constexpr):
-    return op.plus(op.unpack_all(v, kind(S)), _by_column(sk, factors))
+def _by_row(values, factors):
+    products = ()
+    for i in gl.static_range(len(values)):
+        products += (values[i] * factors[i // 2 % 2],)
+    return products
 
 
 @jit
-def consumer(acc, begin, end, warp, rows, S: gl.constexpr):
-    """Return the state after the steps from number `begin` up to `end`."""
-    SECOND: gl.constexpr = 16 if S.output else 8  # where the second chunk's products start
-    lane = ptx.thread_index() & 31
-    own = (warp >> 2) * TILE + ptx.swizzle_128b((lane & 7) + (lane >> 4) * 8, warp * 2 + (lane >> 3 & 1))  # in V
-    stage, parity = stages.stage_of(begin), stages.parity(begin)
-    if begin < end:
+def _row_max(values, least):
+    """Return the largest magnitude in each of the thread's two rows, or `least` where that is more."""
+    found = ()
+    for row in gl.static_range(2):
+        even, odd = least[row], least[row]
+        for i in gl.static_range(2 * row, len(values), 4):
+            even, odd = gl.maximum(even, gl.abs(values[i])), gl.maximum(odd, gl.abs(values[i + 1]))
+        largest = gl.maximum(even, odd)
+        for bit in gl.static_range(2):
+            largest = gl.maximum(largest, ptx.shfl_xor(largest, 1 << bit))
+        found += (largest,)
+    return found
+
+
+@jit
+def _fp16_scales(largest):
+    """Return the powers of two that bring each row's largest magnitude to between 2^14 and 2^15, and their inverses."""
+    bits = [(x.to(gl.int32, bitcast=True) & 0x7F800000) - (14 << 23) for x in largest]
+    up = [((254 << 23) - x).to(gl.float32, bitcast=True) for x in bits]
+    return up, [x.to(gl.float32, bitcast=True) for x in bits]
+
+
+@jit
+def _small_operand(values, S: gl.constexpr):
+    """Return operand A of `wgmma_tf32`. The instruction truncates, which only beside fp16 is worth avoiding."""
+    if S.fp16:
+        values = op.to_tf32(values)
+    return values
+
+
+class Header(NamedTuple):
+    decay: Any  # of the whole step
+    mode: Any
+
+
+@jit
+def _await_step(stage, parity, wanted, zero, S: gl.constexpr):
+    """Wait until a stage is full, and return its `Header`. If it is not `wanted`, that is anything.
+
+    `zero` is from `hidden_zero`: at a uniform address, ptxas would move the header to uniform registers, which is slow.
+    """
+    if wanted:
         ptx.mbarrier_wait(stages.full_barrier(stage, S), parity)
-    for step in range(begin, end):
-        first, second = stages.buffers(stage, 0, S), stages.buffers(stage, 1, S)
-        factors = op.hidden(first.factors + (lane & 3) * 16)
-        decay = op.ld_shared_float(factors + DECAY)
-        products = op.wgmma(op.pack_all(acc, "bf16"), first.keys, S.key_pitch // 128)
-        op.wgmma_commit()
-        v_0 = ptx.ldmatrix_x4(first.v + own, 0, True)
-        factors_0 = op.ld_shared_floats(factors + K_FACTORS)
-        link = ptx.ld_shared_v4(first.link + 16 * lane)
-        v_1 = ptx.ldmatrix_x4(second.v + own, 0, True)
-        factors_1 = op.ld_shared_floats(factors + FACTOR_BYTES + K_FACTORS)
-        decay_1 = op.ld_shared_float(factors + FACTOR_BYTES + DECAY)
-        if not ptx.vote_all(decay == 1.0):  # But for the branch, ptxas would put this after the wait.
-            acc = [x * decay for x in acc]
-        products = op.wgmma_wait(products)
-        if S.output:
-            q_factors_0 = op.ld_shared_floats(factors + Q_FACTORS)
-            q_factors_1 = op.ld_shared_floats(factors + FACTOR_BYTES + Q_FACTORS)
+    decay, mode = ptx.ld_shared_v2(stages.buffers(stage, S).factors + stages.HEADER + zero)
+    return Header(decay.to(gl.float32, bitcast=True), mode)
 
-        exact, later = _residual(products[:8], v_0, factors_0, S), _residual(products[SECOND:], v_1, factors_1, S)
-        residual_0, decayed = op.pack_all(exact, "bf16"), op.pack_all([x * decay_1 for x in exact], "bf16")
-        later = op.mma_16x16(residual_0, link, later, "bf16")
-        residual_1 = op.pack_all(later, "bf16")
-        acc = op.wgmma_add(acc, decayed + residual_1, first.mixed, True)
+
+@jit
+def _fp16_update(acc, unit, largest, decay, updates):
+    """Return the decayed state and the updates' words in one new `unit`, and that. It keeps the state under 2^80."""
+    least = [gl.maximum(x * 2.0**-64, 2.0**-80) for x in _by_column(largest, unit)]
+    up, down = _fp16_scales(_row_max(updates, least))
+    acc = _by_row(acc, [gl.minimum(x, 2.0**126) for x in _by_column([decay * x for x in unit], up)])
+    return acc, op.pack_all(_by_row(updates, up), "f16"), down
+
+
+@jit
+def _step(acc, unit, smem, own, lane_offset, header, following, S: gl.constexpr):
+    """Take the state through a step, and leave the output in V's place, at `own`.
+
+    In fp16 each row of the state is `acc` times its `unit`. Return both, and the header of the `following` step.
+    """
+    factors, decay = op.hidden(smem.factors + lane_offset), header.decay
+    if S.fp16:
+        tiny = gl.to_tensor(2.0**-100)
+        largest = _row_max(acc, (tiny, tiny))
+        up, down = _fp16_scales(largest)
+        state, down = op.pack_all(_by_row(acc, up), "f16"), _by_column(down, unit)
+    else:
+        state = op.pack_all(acc, "bf16")
+    COLUMNS: gl.constexpr = 2 * STEP if S.output else STEP
+    if S.fp16:
+        products = op.wgmma((), state, smem.keys, COLUMNS, S.key_pitch, kind(S))
+    else:  # The first half's product runs while the second half is rounded.
+        products = op.wgmma((), state[:16], smem.keys, COLUMNS, S.key_pitch, kind(S))
+        products = op.wgmma(products, state[16:], smem.keys + S.key_pitch, COLUMNS, S.key_pitch, kind(S))
+    op.wgmma_commit()
+    v = ptx.ldmatrix_x4(own, 0, True) + ptx.ldmatrix_x4(own, TILE, True)
+    k_factors = _factors(factors + stages.K_FACTORS)
+    FIRST: gl.constexpr = 32  # registers of the state that decay during this product, and the rest during the next
+    if not S.fp16 and not ptx.vote_all(decay == 1.0):  # But for the branch, ptxas would put this after the wait.
+        acc = [x * decay for x in acc[:FIRST]] + acc[FIRST:]
+    products = op.wgmma_wait(products, 0)
+    sk = _by_row(products[:16], down) if S.fp16 else products[:16]
+    residual = op.plus(op.unpack_all(v, kind(S)), _by_column(sk, k_factors))
+    updates = op.wgmma_tf32((), _small_operand(residual, S), smem.inverse)
+    op.wgmma_commit()
+    if S.output:
+        out, q_factors = products[16:], _factors(factors + stages.Q_FACTORS)
+    betas, decays = _factors(factors + stages.BETAS), _factors(factors + stages.DECAYS)
+    if not S.fp16:
+        op.scheduling_barrier()  # or ptxas would hold up the product's issue with this work
+        acc = acc[:FIRST] + op.pinned([x * decay for x in acc[FIRST:]])
         if S.output:
-            out = _by_column(products[8:], q_factors_0) + _by_column(products[24:], q_factors_1)
-            out = op.wgmma_add(out, residual_0 + residual_1, first.w_output, False)
+            out = op.pinned(_by_column(out, q_factors))
+        op.scheduling_barrier()
+    elif S.output:
+        out = _by_row(_by_column(out, q_factors), down)
+    updates = _by_column(op.wgmma_wait(updates, 0), betas)
+    if S.output:
+        out = op.wgmma_tf32(out, _small_operand(updates, S), smem.scores)
         op.wgmma_commit()
 
-        empty, wraps = stages.empty_barrier(stage, S), stage == STAGES - 1
-        stage, parity = gl.where(wraps, 0, stage + 1), parity ^ wraps.to(gl.int32)
-        if step + 1 < end:
-            ptx.mbarrier_wait(stages.full_barrier(stage, S), parity)
-        acc = op.wgmma_wait(acc)
+    updates = _by_column(updates, decays)
+    if S.fp16:
+        acc, words, unit = _fp16_update(acc, unit, largest, decay, updates)
+    else:
+        words = op.pack_all(updates, "bf16")
+        if ptx.vote_all(header.mode == stages.TWO_PARTS):
+            low = op.pack_all(op.minus(updates, op.unpack_all(words, "bf16")), "bf16")
+            acc = op.wgmma_add(acc, low, smem.keys, S.key_pitch, "bf16")
+            op.wgmma_commit()
+            acc = op.wgmma_wait(acc, 0)
+    acc = op.wgmma_add(acc, words, smem.keys, S.key_pitch, kind(S))
+    op.wgmma_commit()
+    if S.output:
+        out = op.pack_all(op.wgmma_wait(out, 1), kind(S))
+        ptx.stmatrix_x4_trans(own, out[:4])
+        ptx.stmatrix_x4_trans(own + TILE, out[4:])
+    header = _await_step(*following, S)
+    return op.wgmma_wait(acc, 0), unit, header
+
+
+@jit
+def _load_vector(tiles, token, lane, S: gl.constexpr):
+    """Return a token's K or Q at the thread's columns of the state."""
+    words = ()
+    for i in gl.static_range(SIZE // 8):
+        words += (ptx.ld_shared_b32(tiles + i // 8 * S.key_pitch + ptx.swizzle_128b(token, i) + (lane & 3) * 4),)
+    return op.unpack_all(words, kind(S))
+
+
+@jit
+def _row_dots(acc, vector):
+    """Return each of the thread's two rows of the state times a vector from `_load_vector`."""
+    products, dots = _by_column(acc, vector), ()
+    for row in gl.static_range(2):
+        total = gl.to_tensor(0.0)
+        for i in gl.static_range(2 * row, len(acc), 4):
+            total = total + products[i] + products[i + 1]
+        for bit in gl.static_range(2):
+            total += ptx.shfl_xor(total, 1 << bit)
+        dots += (total,)
+    return dots
+
+
+@jit
+def _serial_step(acc, smem, warp, scale, S: gl.constexpr):
+    """Do `_step` token by token, in fp32."""
+    lane = ptx.thread_index() & 31
+    for token in range(STEP):
+        factors = smem.factors + stages.factor_offset(token)
+        decay, beta = op.ld_shared_float(factors + stages.DECAYS), op.ld_shared_float(factors + stages.BETAS)
+        upper = smem.v + (warp >> 2) * TOKENS_TILE + ptx.swizzle_128b(token, 2 * warp) + (lane >> 2) * 2
+        v = op.unpack_all((ptx.ld_shared_u16(upper) | ptx.ld_shared_u16(upper ^ 16) << 16,), kind(S))
+        acc, k = [x * decay for x in acc], _load_vector(smem.keys, token, lane, S)
+        sk = _row_dots(acc, k)
+        update, updated = (beta * (v[0] - sk[0]), beta * (v[1] - sk[1])), ()
+        for i in gl.static_range(len(acc)):
+            updated += (acc[i] + update[i // 2 % 2] * k[i // 4 * 2 + i % 2],)
+        acc = updated
         if S.output:
-            out = op.pack_all(op.pinned(out), kind(S))
-            ptx.stmatrix_x4_trans(first.v + own, out[:4])
-            ptx.stmatrix_x4_trans(second.v + own, out[4:])
-        op.mbarrier_arrive_as(empty, gl.where(rows == SIZE, 1, S.consumers // 4))  # also for a warpgroup with no rows
+            sq = _row_dots(acc, _load_vector(smem.keys + TOKENS_TILE, token, lane, S))
+            word = op.pack((scale * sq[0], scale * sq[1]), kind(S))
+            ptx.sync_warp()
+            if (lane & 3) < 2:
+                ptx.st_shared_u16(upper ^ (lane & 1) * 16, word >> (lane & 1) * 16)
     return acc
+
+
+@jit
+def _ones():
+    return gl.to_tensor(1.0), gl.to_tensor(1.0)
+
+
+@jit
+def _following(stage, parity):
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), parity ^ wraps.to(gl.int32)
+
+
+@jit
+def _release(stage, rows, S: gl.constexpr):
+    """Arrive at the stage's `empty` barrier, also for a warpgroup with no rows."""
+    op.mbarrier_arrive_as(stages.empty_barrier(stage, S), gl.where(rows == SIZE, 1, S.consumers // 4))
+
+
+@jit
+def consumer(acc, begin, end, warp, rows, scale, S: gl.constexpr):
+    """Return the state after the steps from number `begin` up to `end`."""
+    lane = ptx.thread_index() & 31
+    own = (warp >> 2) * TOKENS_TILE + ptx.swizzle_128b((lane & 7) + (lane >> 4) * 8, warp * 2 + (lane >> 3 & 1))
+    stage, parity = stages.stage_of(begin), stages.parity(begin)
+    zero = op.hidden_zero(lane)
+    header = _await_step(stage, parity, begin < end, zero, S)
+    unit = _ones()
+    if not S.l2norm:  # The steps that go token by token lie outside the inner loop, to spare it a branch.
+        step = op.hidden(begin)
+        while step < end:
+            while ptx.vote_all((step < end) & (header.mode != stages.SERIAL)):
+                smem, following = stages.buffers(stage, S), _following(stage, parity) + (step + 1 < end, zero)
+                acc, unit, header = _step(acc, unit, smem, smem.v + own, (lane & 3) * 32, header, following, S)
+                _release(stage, rows, S)
+                stage, parity, step = following[0], following[1], step + 1
+            if step < end:
+                acc = _serial_step(_by_row(acc, unit) if S.fp16 else acc, stages.buffers(stage, S), warp, scale, S)
+                _release(stage, rows, S)
+                stage, parity = _following(stage, parity)
+                step, unit = step + 1, _ones()
+                header = _await_step(stage, parity, step < end, zero, S)
+    else:
+        for step in range(begin, end):
+            smem, following = stages.buffers(stage, S), _following(stage, parity) + (step + 1 < end, zero)
+            acc, unit, header = _step(acc, unit, smem, smem.v + own, (lane & 3) * 32, header, following, S)
+            _release(stage, rows, S)
+            stage, parity = following[0], following[1]
+    return _by_row(acc, unit) if S.fp16 else acc

@@ -32,39 +32,55 @@ def _written(count, more):
 
 
 @constexpr_function
-def _wgmma_text(columns, steps, adds, transposed):
+def _wgmma_text(columns, steps, adds, transposed, pitch, kind):
     """Spell `steps` wgmmas along k. After the accumulator come A's registers and the shared address of B.
 
-    B is made of tiles of 16 x 64 under the 128-byte swizzle. As it is, `columns` rows of 64 k lie together. Transposed,
-    the tiles of 16 k do.
+    B's rows have the 128-byte swizzle, and go on `pitch` bytes later. Each is a column, or if `transposed` one k.
     """
     count = columns // 2
     first_a = 2 * count if adds else count
     text = "{ .reg .b32 start, low; .reg .b64 b; .reg .pred yes, no; setp.eq.b32 yes, 0, 0; setp.ne.b32 no, 0, 0;"
     text += f" shr.u32 start, ${first_a + 4 * steps}, 4; wgmma.fence.sync.aligned;"
+    depth, ending = (8, "") if kind == "tf32" else (16, f", {int(transposed)}")
     for step in range(steps):
-        # The descriptor counts in 16 bytes: the start and the stride of tiles, then that of 8 rows and the swizzle.
-        offset = step * columns * 2 if transposed else step % 4 * 2 + step // 4 * columns * 8
-        text += f" add.u32 low, start, {128 << 16 | offset}; mov.b64 b, {{low, {1 << 30 | 64}}};"
-        text += f" wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16 {_operands(0, count)},"
-        text += f" {_operands(first_a + 4 * step, 4)}, b, {'yes' if adds or step else 'no'}, 1, 1, {transposed};"
+        # The descriptor counts in 16 bytes: the start and the pitch, then the stride of 8 rows and the swizzle.
+        offset = step * 128 if transposed else step % 4 * 2 + step // 4 * pitch // 16
+        text += f" add.u32 low, start, {pitch // 16 << 16 | offset}; mov.b64 b, {{low, {1 << 30 | 64}}};"
+        text += f" wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} {_operands(0, count)},"
+        text += f" {_operands(first_a + 4 * step, 4)}, b, {'yes' if adds or step else 'no'}, 1, 1{ending};"
     return text + " }"
 
 
 @jit
-def wgmma(a, b_address, COLUMNS: gl.constexpr):
-    """Start a (64 x 16 n) times the transpose of COLUMNS rows in shared memory. Both are bf16."""
-    TEXT: gl.constexpr = _wgmma_text(COLUMNS, len(a) // 4, False, 0)
-    CONSTRAINTS: gl.constexpr = _written(COLUMNS // 2, len(a) + 1)
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, a + (b_address,), _floats(COLUMNS // 2), False, 1)
+def _wgmma(acc, a, b_address, COLUMNS: gl.constexpr, TRANSPOSED: gl.constexpr, PITCH: gl.constexpr, KIND: gl.constexpr):
+    """Start adding a product to `acc`, or with an empty one to zeros."""
+    TEXT: gl.constexpr = _wgmma_text(COLUMNS, len(a) // 4, len(acc) > 0, TRANSPOSED, PITCH, KIND)
+    CONSTRAINTS: gl.constexpr = _in_place(len(acc), len(a) + 1) if len(acc) > 0 else _written(COLUMNS // 2, len(a) + 1)
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, acc + a + (b_address,), _floats(COLUMNS // 2), False, 1)
 
 
 @jit
-def wgmma_add(acc, a, b_address, ROWS_ARE_K: gl.constexpr):
-    """Start adding a product to `acc`. It is that of `wgmma`, but B is taken as it lies if ROWS_ARE_K."""
-    TEXT: gl.constexpr = _wgmma_text(2 * len(acc), len(a) // 4, True, 1 if ROWS_ARE_K else 0)
-    CONSTRAINTS: gl.constexpr = _in_place(len(acc), len(a) + 1)
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, acc + a + (b_address,), _floats(len(acc)), False, 1)
+def wgmma(acc, a, b_address, COLUMNS: gl.constexpr, PITCH: gl.constexpr, KIND: gl.constexpr):
+    """Start adding to `acc`, which may be empty, a (64 x 16 n) times the transpose of COLUMNS rows in shared memory."""
+    return _wgmma(acc, a, b_address, COLUMNS, False, PITCH, KIND)
+
+
+@jit
+def wgmma_add(acc, a, b_address, PITCH: gl.constexpr, KIND: gl.constexpr):
+    """Start adding to `acc` a (64 x 16 n) times 16 n rows in shared memory."""
+    return _wgmma(acc, a, b_address, 2 * len(acc), True, PITCH, KIND)
+
+
+@jit
+def wgmma_tf32(acc, a, b_address):
+    """Start adding to `acc`, which may be empty, a (64 x 32) times the transpose of 32 rows of floats.
+
+    `a` is laid out as an accumulator, so of each 8 floats in a row the even ones must come first.
+    """
+    operand = ()
+    for i in gl.static_range(0, len(a), 4):
+        operand += (a[i], a[i + 2], a[i + 1], a[i + 3])
+    return _wgmma(acc, operand, b_address, 32, False, 16, "tf32")
 
 
 @jit
@@ -73,9 +89,9 @@ def wgmma_commit():
 
 
 @jit
-def wgmma_wait(registers):
-    """Wait for every group. An accumulator passes through, so that no use of it comes earlier."""
-    ptx._asm("wgmma.wait_group.sync.aligned 0; // $0", "=r", [])
+def wgmma_wait(registers, PENDING: gl.constexpr):
+    """Wait for all groups but the last PENDING. An accumulator passes through, so that no use of it comes earlier."""
+    ptx._asm("wgmma.wait_group.sync.aligned $1; // $0", "=r,n", [PENDING])
     return pinned(registers)
 
 
@@ -85,24 +101,18 @@ def pinned(registers):
     return gl.inline_asm_elementwise("", _in_place(len(registers), 0), registers, _floats(len(registers)), False, 1)
 
 
-@constexpr_function
-def _mma_text(depth, kind, registers):
-    operands = [_operands(0, 4), _operands(4, registers), _operands(4 + registers, registers // 2)]
-    operands.append(_operands(4 + registers * 3 // 2, 4))
-    return f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {', '.join(operands)};"
-
-
 @jit
-def mma(a, b, c, KIND: gl.constexpr):
-    """Return a (16 x k) times b (k x 8) plus c. KIND is "f16", "bf16" or "tf32", and k follows from a's registers."""
-    TEXT: gl.constexpr = _mma_text(len(a) * (2 if KIND == "tf32" else 4), KIND, len(a))
-    return gl.inline_asm_elementwise(TEXT, _written(4, len(a) + len(b) + 4), a + b + c, _floats(4), False, 1)
+def mma_in_fp16(a, b, c):
+    """Return a (16 x 16) times b (16 x 8) plus c. All are words of fp16, so a result is an operand as it is."""
+    FORM: gl.constexpr = "mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 "
+    TEXT: gl.constexpr = FORM + "{$0, $1}, {$2, $3, $4, $5}, {$6, $7}, {$8, $9};"
+    return gl.inline_asm_elementwise(TEXT, _written(2, 8), a + b + c, (gl.int32, gl.int32), False, 1)
 
 
 @jit
 def mma_16x16(a, b, c, KIND: gl.constexpr):
     """Return a times b plus c, each 16 x 16. `b` and `c` have their left halves first."""
-    return mma(a, b[:2], c[:4], KIND) + mma(a, b[2:], c[4:], KIND)
+    return ptx.mma_m16n8k16(a, b[:2], c[:4], KIND) + ptx.mma_m16n8k16(a, b[2:], c[4:], KIND)
 
 
 @jit
@@ -121,13 +131,15 @@ def pack_all(values, KIND: gl.constexpr):
 
 
 @jit
+def to_tf32(values):
+    return [gl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], gl.float32, True, 1) for x in values]
+
+
+@jit
 def high_and_low(values, KIND: gl.constexpr):
     """Return the words of two parts that add up to 16 bits of each fp32 value."""
     high = [(x.to(gl.int32, bitcast=True) & -0x10000).to(gl.float32, bitcast=True) for x in values]
-    low = ()
-    for i in gl.static_range(len(values)):
-        low += (values[i] - high[i],)
-    return pack_all(high, KIND), pack_all(low, KIND)
+    return pack_all(high, KIND), pack_all(minus(values, high), KIND)
 
 
 @jit
@@ -155,6 +167,12 @@ def hidden(x):
 
 
 @jit
+def scheduling_barrier():
+    """Keep ptxas from moving work across this point, in a kernel whose grid has one axis."""
+    ptx.scheduling_barrier(gl.program_id(1) != 0, ptx.shared_base())
+
+
+@jit
 def hidden_zero(lane):
     """Return 0, in a kernel whose grid has one axis. To the compiler it is a value that differs between lanes."""
     return lane * gl.program_id(1)
@@ -169,16 +187,24 @@ def plus(x, y):
 
 
 @jit
+def minus(x, y):
+    differences = ()
+    for i in gl.static_range(len(x)):
+        differences += (x[i] - y[i],)
+    return differences
+
+
+@jit
 def shfl(x, lane):
     return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [x, lane], x.dtype, False, 1)
 
 
 @jit
-def half_warp_cumsum(x):
+def warp_cumsum(x):
     TEXT: gl.constexpr = (
-        "{ .reg .f32 y; .reg .pred p; shfl.sync.up.b32 y|p, $1, $2, 0x1000, -1; mov.b32 $0, $1; @p add.f32 $0, $1, y; }"
+        "{ .reg .f32 y; .reg .pred p; shfl.sync.up.b32 y|p, $1, $2, 0, -1; mov.b32 $0, $1; @p add.f32 $0, $1, y; }"
     )
-    for i in gl.static_range(4):
+    for i in gl.static_range(5):
         x = gl.inline_asm_elementwise(TEXT, "=r,r,n", [x, 1 << i], gl.float32, False, 1)
     return x
 
@@ -201,16 +227,15 @@ def cp_async_or_zeros(address, OFFSET: gl.constexpr, source, SOURCE_OFFSET: gl.c
 
 
 @jit
+def cp_async_wait_but_last():
+    ptx._asm("cp.async.wait_group 1; // $0", "=r", [])
+
+
+@jit
 def mbarrier_init_once(address, ARRIVALS: gl.constexpr):
     """Have one lane of the warp start a barrier."""
     TEXT: gl.constexpr = "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.init.shared.b64 [$1], $2; } // $0"
     ptx._asm(TEXT, "=r,r,n", [address, ARRIVALS])
-
-
-@jit
-def stmatrix_x4(address, words):
-    TEXT: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$1], {$2, $3, $4, $5}; // $0"
-    ptx._asm(TEXT, "=r,r,r,r,r,r", (address,) + words)
 
 
 @jit

@@ -1,8 +1,9 @@
 # mypy: allow-untyped-defs
 # mypy: disable-error-code="assignment,misc"
-"""The producer warps. They work in pairs, each pair on every fourth or sixth step, and each warp on one chunk of it.
+"""The producer warps. They work in pairs, each pair on every fourth or sixth step.
 
-When the consumers have left a stage, a warp stores the output that lies there, loads its own chunk, and solves it.
+When the consumers have left a stage, each warp stores one chunk of the output that lies there, and loads one.
+Then one warp solves the step, and the other scores it.
 """
 
 from typing import Any, NamedTuple
@@ -10,13 +11,11 @@ from typing import Any, NamedTuple
 from floorline.kernels.gdn_prefill.addressing import gates
 from floorline.kernels.gdn_prefill.hopper import instructions as op
 from floorline.kernels.gdn_prefill.hopper import stages
-from floorline.kernels.gdn_prefill.hopper.solve import link, solve, spread_gates
-from floorline.kernels.gdn_prefill.hopper.stages import CHUNK, STAGES, TILE, chunk_tokens
+from floorline.kernels.gdn_prefill.hopper.solve import score, solve
+from floorline.kernels.gdn_prefill.hopper.stages import CHUNK, STAGES, TILE, TOKENS_TILE, chunk_tokens
 from floorline.kernels.parts import ptx
 from floorline.kernels.parts.addressing import prefetch_l2
 from floorline.kernels.runtime.gluon import gl, jit
-
-_FIRST_PAIR_BARRIER = gl.constexpr(8)  # `ptx.sync_cta` has number 7
 
 
 class Tokens(NamedTuple):
@@ -58,7 +57,7 @@ def _store_output(tiles, pointer, stride, start, count, pred, lane, HALVES: gl.c
     for half in gl.static_range(HALVES):
         words = ()
         for i in gl.static_range(4):
-            words += (ptx.ld_shared_v4(_piece(tiles, pointer, stride, start, lane, i)[1] + half * TILE),)
+            words += (ptx.ld_shared_v4(_piece(tiles, pointer, stride, start, lane, i)[1] + half * TOKENS_TILE),)
         for i in gl.static_range(4):
             token, _, target = _piece(tiles, pointer, stride, start, lane, i)
             op.st_global(target + half * 128, words[i], pred[half] & (token < count))
@@ -90,14 +89,14 @@ def producer(warp, run, inputs, strides, parameters, scale, rows, has_tokens, ha
     `parameters` are the head's A_log and dt_bias.
     """
     HALVES: gl.constexpr = S.consumers // 4
-    steps, kept_lane = stages.step_count(run), ptx.thread_index() & 31
+    steps = stages.step_count(run)
     for turn in range(warp >> 1, steps + (STAGES if S.output else 0), S.producers // 2):
         step, chunk = op.hidden(turn), op.hidden(warp & 1)
-        # With 96 registers, what is derived from the lane would spill if it were kept from turn to turn.
-        lane = ptx.thread_index() & 31 if S.consumers == 8 else kept_lane
+        lane = ptx.thread_index() & 31  # What is derived from it would spill if it were kept from turn to turn.
         held = ((lane & 7) * 8 < rows, rows > 64)  # whether the CTA has the lane's channels of each 64 of V
         stage, before = stages.stage_of(step), step - STAGES
-        smem = stages.Buffers(*[op.hidden(x) for x in stages.buffers(stage, chunk, S)])
+        smem = stages.Buffers(*[op.hidden(x) for x in stages.buffers(stage, S)])
+        keys, v = smem.keys + chunk * TILE, smem.v + chunk * TILE
         start, in_step = chunk_tokens(run, step, 0)
         in_step = gl.where(has_tokens, in_step, 0)
         a, b = _load_gates(inputs, strides, start, in_step, lane)
@@ -105,21 +104,20 @@ def producer(warp, run, inputs, strides, parameters, scale, rows, has_tokens, ha
         if before >= 0:
             ptx.mbarrier_wait(stages.empty_barrier(stage, S), stages.parity(before))
         if step < steps:
-            _load(smem.keys, inputs.k, strides.k, start, count, (True, True), lane, 2, S.key_pitch)
+            _load(keys, inputs.k, strides.k, start, count, (True, True), lane, 2, S.key_pitch)
             if S.output:
-                _load(smem.keys + TILE, inputs.q, strides.q, start, count, (True, True), lane, 2, S.key_pitch)
+                _load(keys + TOKENS_TILE, inputs.q, strides.q, start, count, (True, True), lane, 2, S.key_pitch)
+            ptx.cp_async_commit()
         if S.output and before >= 0:  # A lane reads the very bytes that it then loads over.
-            _store_output(smem.v, inputs.output, strides.output, *chunk_tokens(run, before, chunk), held, lane, HALVES)
+            _store_output(v, inputs.output, strides.output, *chunk_tokens(run, before, chunk), held, lane, HALVES)
         if step < steps:
-            _load(smem.v, inputs.v, strides.v, start, gl.where(has_values, count, 0), held, lane, HALVES, TILE)
+            _load(v, inputs.v, strides.v, start, gl.where(has_values, count, 0), held, lane, HALVES, TOKENS_TILE)
             ptx.cp_async_commit()
             g, beta = gates(a, b, *parameters, lane < in_step)
-            gate = spread_gates(g, beta, chunk, lane)
+            if ((warp ^ warp >> 2) & 1) == 0:  # so that each scheduler has warps of both kinds
+                solve(smem, warp >> 1, g, beta, lane, S)
+            else:
+                score(smem, warp >> 1, g, scale, lane, S)
             ptx.cp_async_wait()
-            ptx.sync_warp()
-            solve(smem, chunk, gate, scale, kept_lane, S)
-            ptx.named_barrier_sync(_FIRST_PAIR_BARRIER + (warp >> 1), 64)
-            if S.output or chunk == 0:
-                link(stages.buffers(stage, 0, S), stages.buffers(stage, 1, S), chunk, in_step > CHUNK, lane, S)
             ptx.fence_proxy_async()
             ptx.mbarrier_arrive(stages.full_barrier(stage, S))

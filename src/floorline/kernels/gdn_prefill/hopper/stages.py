@@ -3,12 +3,11 @@
 
 A stage holds one step. A tile is 16 tokens by 64 channels under `wgmma`'s 128-byte swizzle.
 
-    keys       for each 64 channels, the tiles of K and Q of one chunk and then the other: one `wgmma` takes them all
-    mixed      each chunk's w_state K
-    v          each chunk's V, which the consumers replace with the output
-    weights    the step's 32 x 32 `w_output`, in half of each of 32 vectors
-    link       a 16 x 16 matrix as lanes hold operand B: what the first chunk's residual adds to the second's
-    factors    for each chunk, vectors of 16 floats in the order in which four lanes want their four columns
+    keys       for each 64 channels, the tiles of K and then those of Q
+    v          likewise V, which the consumers replace with the output
+    inverse    32 x 32 in TF32, as `solve.py` defines it
+    scores     likewise
+    factors    vectors with a float for each token, and then the step's decay and its mode
 """
 
 from typing import Any, NamedTuple
@@ -20,12 +19,17 @@ from floorline.kernels.runtime.gluon import constexpr_function, gl, jit
 
 SIZE, CHUNK, STEP = gl.constexpr(plan.HOPPER_SIZE), gl.constexpr(plan.CHUNK), gl.constexpr(plan.STEP)
 WARPS = 16
-STAGES = gl.constexpr(6)  # a seventh exceeds shared memory
+STAGES = gl.constexpr(6)  # one for each pair of producers, where they are most
 TILE = gl.constexpr(plan.CHUNK * 128)  # bytes
-# The factors of S K' and S Q' from the step's start, both from the chunk's, and the decay from there to the step's end.
-K_FACTORS, Q_FACTORS, LINK_FACTORS, DECAY, FACTOR_BYTES = (gl.constexpr(offset) for offset in (0, 64, 128, 256, 320))
-_LINK_BYTES = gl.constexpr(512)
-_SMALL_BYTES = gl.constexpr(1280)  # a stage's link, factors and barriers, which lie after all the stages' tiles
+TOKENS_TILE = gl.constexpr(plan.STEP * 128)  # both chunks' tiles, or a matrix of 32 x 32 floats
+# What multiplies each token's S K', its S Q', its row of the inverse, and then its update on the way to the step's end.
+K_FACTORS, Q_FACTORS, BETAS, DECAYS, HEADER = (gl.constexpr(128 * i) for i in range(5))
+_SMALL_BYTES = gl.constexpr(544)  # a stage's factors and barriers, which lie after all the stages' tiles
+FIRST_PAIR_BARRIER = gl.constexpr(8)  # `ptx.sync_cta` has number 7
+
+# A step's mode. Where keys are alike the updates cancel, so in bf16 they get a low part too. A step in which a write
+# overshoots goes token by token, and its DECAYS are then each token's own.
+PLAIN, TWO_PARTS, SERIAL = (gl.constexpr(i) for i in range(3))
 
 
 class Shape(NamedTuple):
@@ -52,11 +56,11 @@ class Shape(NamedTuple):
     @property
     def key_pitch(self):
         """The bytes from a key's first 64 channels to its others."""
-        return (4 if self.output else 2) * TILE.value
+        return (2 if self.output else 1) * TOKENS_TILE.value
 
     @property
     def stage_bytes(self):
-        return 2 * self.key_pitch + (4 + self.consumers // 2 + 2) * TILE.value
+        return 3 * self.key_pitch + self.consumers // 4 * TOKENS_TILE.value
 
 
 @constexpr_function
@@ -66,13 +70,12 @@ def kind(shape):
 
 
 class Buffers(NamedTuple):
-    """The shared addresses of one chunk's part of a stage."""
+    """The shared addresses of a stage's parts."""
 
-    keys: Any  # Q is a tile on
-    mixed: Any
+    keys: Any
     v: Any
-    w_output: Any
-    link: Any
+    inverse: Any
+    scores: Any
     factors: Any
 
 
@@ -87,19 +90,22 @@ def _small(stage, S: gl.constexpr):
 
 
 @jit
-def buffers(stage, chunk, S: gl.constexpr):
+def buffers(stage, S: gl.constexpr):
     keys = ptx.shared_base() + stage * S.stage_bytes
-    mixed = keys + 2 * S.key_pitch
-    v = mixed + 4 * TILE
-    return Buffers(
-        keys + chunk * (S.key_pitch // 2), mixed + chunk * (2 * TILE), v + chunk * (S.consumers // 4 * TILE),
-        v + (S.consumers // 2 + chunk) * TILE, _small(stage, S), _small(stage, S) + _LINK_BYTES + chunk * FACTOR_BYTES,
-    )  # fmt: skip
+    v = keys + 2 * S.key_pitch
+    inverse = v + S.consumers // 4 * TOKENS_TILE
+    return Buffers(keys, v, inverse, inverse + TOKENS_TILE, _small(stage, S))
+
+
+@jit
+def factor_offset(token):
+    """Return where a token is in a vector of factors. The eight that a consumer's lane wants lie together."""
+    return (token & 6) * 16 + (token & 24) + (token & 1) * 4
 
 
 @jit
 def full_barrier(stage, S: gl.constexpr):
-    return _small(stage, S) + _LINK_BYTES + 2 * FACTOR_BYTES
+    return _small(stage, S) + HEADER + 8
 
 
 @jit
@@ -121,7 +127,7 @@ def mailbox(S: gl.constexpr):
 @jit
 def allocate(BYTES: gl.constexpr):
     """Allocate a kernel's shared memory, at `ptx.shared_base`. The CTA must meet before it uses that."""
-    smem = gl.allocate_shared_memory(gl.int32, [BYTES // 128, 1, 32], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    smem = gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 1, 32], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
     # One store goes through Gluon, which otherwise sees no use of shared memory and declares none.
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0])
     smem.index(0).store(gl.zeros([1, 32], gl.int32, LAYOUT))
