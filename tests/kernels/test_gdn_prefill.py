@@ -416,6 +416,11 @@ def test_short_batches_take_one_kernel_and_only_long_sequences_of_few_heads_are_
     assert plan.default(plan.Problem(4096, 1, 8, 128, 128, True), A100).implementation == "triton"
 
 
+@pytest.mark.parametrize(("tokens", "sequences", "cut"), [(525, 1, 1), (574, 2, 0), (983, 2, 1), (973, 3, 0)])
+def test_a_batch_is_cut_only_if_its_longest_sequence_is_likely_to_gain(tokens, sequences, cut):
+    assert (plan.default(plan.Problem(tokens, sequences, 8, 128, 128, True), H100).pieces > 1) == cut
+
+
 @pytest.mark.parametrize("heads", [1, 4, 6, 8, 12, 16, 24, 32, 48, 300])
 @pytest.mark.parametrize("sequences", [1, 3, 40])
 def test_the_workspace_holds_every_cut_is_bounded_and_grows_with_the_tokens(heads, sequences):

@@ -30,6 +30,7 @@ _SUMMARY_STEP_US = {64: 0.66, 128: 0.88}
 _CTA_US = 6.0  # to start a CTA of 128 rows, and to load and store them
 _CUTTING_US = {64: 2.5, 128: 7.0}  # for the two more kernels, and for each wave of summaries
 _HANDOVER_US = 1.5  # for each cut but the first
+_IDLE_US = 2.5  # lost to a plan with pieces if no sequence is long enough to cut
 
 
 class _PackedInputs(decode.Inputs[T]):
@@ -156,9 +157,9 @@ def default(problem: Problem, device: Device) -> Plan:
     cut_us, cut = min(ways, key=lambda way: way[0])
     worst_us = problem.length / STEP * _STEP_US[64]
     # The longest of N sequences with random bounds has (1 + 1/2 + ... + 1/N) / N of the tokens. A fifth more is
-    # provided for, since kernels that find nothing to cut cost only about 1 us.
+    # provided for, less what it costs to find nothing to cut.
     share = (math.log(problem.sequences) + 0.58 + 0.5 / problem.sequences) / problem.sequences
-    likely_us = worst_us * min(1.2 * share, 1)
+    likely_us = min(1.2 * share * worst_us - _IDLE_US, worst_us)
     # In a large batch the idle kernels cost little, and guard against one sequence with most of the tokens.
     return cut if cut_us < likely_us or (cut_us < 0.7 * worst_us and _mean_load_us(problem) > 75) else whole
 
