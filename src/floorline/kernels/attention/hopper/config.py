@@ -46,6 +46,7 @@ class Config:
     pack: int  # query heads in a tile: row r is its token r // pack and its head r % pack
     row_bytes: int  # of a chunk of channels in shared memory
     box_keys: int  # of one TMA load of K or V; 0 if they are gathered
+    warp_keys: int  # that each of the producer's warps gathers
     page_size: int  # 0 unless the keys are paged
     alignment: int  # blocks start at multiples of this key
     cache: str  # "half", "fp8" or "int8"

@@ -2,7 +2,7 @@
 """How the streaming kernel's producer brings a block of K or V into shared memory.
 
     contiguous, or pages of 16 n keys       by TMA, from a warp for each buffer
-    other pages; head sizes of 16 n + 8     by cp.async, from four warps of 32 keys each
+    other pages; head sizes of 16 n + 8     by cp.async, from four warps of up to 32 keys each
     FP8 and INT8                            through the registers of four warps (`dequantize.py`)
 
 A prob of 0 does not hide a NaN, so a block of V with hidden rows is always gathered, with zeros in their place.
@@ -136,10 +136,11 @@ def _gather_rows(
     count, side, block, first_row, page, kv_head, tile, sched, keys, lane,
     SIZE: gl.constexpr, PIPE: gl.constexpr, C: gl.constexpr,
 ):  # fmt: skip
-    """Start copies of 32 rows, of which each lane knows one's page. A step copies 512 bytes of each chunk."""
+    """Start copies of `C.warp_keys` rows, whose pages are one a lane. A step copies 512 bytes of each chunk."""
     LANES: gl.constexpr = C.row_bytes // 16  # of a row
     READ: gl.constexpr = (SIZE + 15) // 16 * 16 if PIPE.buffers == C.k.buffers else SIZE  # channels, by the wgmmas
-    UNROLLED: gl.constexpr = 2 if C.box_keys or PIPE.chunks > 3 else LANES  # steps; more would spill
+    STEPS: gl.constexpr = C.warp_keys * LANES // 32
+    UNROLLED: gl.constexpr = 2 if (C.box_keys or PIPE.chunks > 3) and STEPS % 2 == 0 else STEPS  # more would spill
     piece, row = lane & LANES - 1, first_row + lane // LANES
     base = side.pointer + kv_head.to(gl.int64) * side.head_stride + 8 * piece
     if keys.page_table is None:
@@ -148,7 +149,7 @@ def _gather_rows(
     targets = [
         buffer_of(count, PIPE) + wgmma.swizzled(row * C.row_bytes + 16 * piece + at, C.row_bytes) for at in (0, 512)
     ]
-    for first in range(_zero(count) if UNROLLED < LANES else 0, LANES, UNROLLED):
+    for first in range(_zero(count) if UNROLLED < STEPS else 0, STEPS, UNROLLED):
         for i in gl.static_range(UNROLLED):
             later = (first + i) * (32 // LANES)
             own, source = ptx.shfl_idx(page, later + lane // LANES), base
@@ -161,7 +162,7 @@ def _gather_rows(
                     source = _advance(source, slot, side.token_stride)
             for chunk in gl.static_range(PIPE.chunks):
                 target = targets[i % 2] + (first + i - i % 2) * 512 + chunk * C.keys * C.row_bytes
-                channel, pred = 8 * (chunk * LANES + piece), (row + later < C.keys) | (C.keys % 32 == 0)
+                channel, pred = 8 * (chunk * LANES + piece), (row + later < C.keys) | (C.keys % C.warp_keys == 0)
                 hidden = (own < 0) | (channel >= SIZE) if SIZE < READ else own < 0
                 ptx.cp_async_16_or_zeros(target, source + chunk * C.row_bytes // 2, hidden, pred & (channel < READ))
 
@@ -290,11 +291,13 @@ def load_v_boxes(count, block, kv_head, tile, sched, keys, lane, C: gl.constexpr
 @jit
 def gather_k(count, block, page, kv_head, tile, sched, keys, warp, lane, C: gl.constexpr):
     """Load the warp's rows of a block of K, and write its word of the message."""
-    side, present = _side_of(block, keys.k, keys.k_prefix, sched), ptx.vote_ballot(page >= 0)
+    of_word = page if C.warp_keys == 32 else page_of(block.start + 32 * warp + lane, block, tile, sched, keys, C)
+    side, present = _side_of(block, keys.k, keys.k_prefix, sched), ptx.vote_ballot(of_word >= 0)
     if C.cache == "half":
         producer_acquire(count, C.k)
-        if 32 * warp < C.keys:
-            _gather_rows(count, side, block, 32 * warp, page, kv_head, tile, sched, keys, lane, C.head_size, C.k, C)
+        if C.warp_keys * warp < C.keys:
+            first_row = C.warp_keys * warp
+            _gather_rows(count, side, block, first_row, page, kv_head, tile, sched, keys, lane, C.head_size, C.k, C)
     else:
         _convert_block(count, side, keys.k_scales, block, kv_head, tile, sched, keys, warp, C.k, C)
     _write_message(count, block, warp, present, C)
@@ -306,8 +309,9 @@ def gather_v(count, block, page, kv_head, tile, sched, keys, warp, lane, C: gl.c
     side = _side_of(block, keys.v, keys.v_prefix, sched)
     if C.cache == "half":
         producer_acquire(count, C.v)
-        if 32 * warp < C.keys:
-            _gather_rows(count, side, block, 32 * warp, page, kv_head, tile, sched, keys, lane, C.v_size, C.v, C)
+        if C.warp_keys * warp < C.keys:
+            first_row = C.warp_keys * warp
+            _gather_rows(count, side, block, first_row, page, kv_head, tile, sched, keys, lane, C.v_size, C.v, C)
     else:
         _convert_block(count, side, keys.v_scales, block, kv_head, tile, sched, keys, warp, C.v, C)
     _commit_copies(count, C.v)

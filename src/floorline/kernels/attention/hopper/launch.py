@@ -93,6 +93,12 @@ def _box_keys(plan: Plan, kind: _Kind) -> int:
     return keys if keys >= 16 and kind.cache == "half" and kind.head_size % 16 == kind.v_size % 16 == 0 else 0
 
 
+def _warp_keys(plan: Plan, kind: _Kind, row_bytes: int) -> int:
+    """Share a gathered block of 80 keys among all four warps, if that is whole steps of 512 bytes a chunk."""
+    gathered = kind.cache == "half" and not _box_keys(plan, kind)
+    return 20 if gathered and plan.keys == 80 and row_bytes == 128 else 32
+
+
 def _consumer_registers(plan: Plan, kind: _Kind) -> int:
     """Leave the producer what the consumers can spare. ptxas puts the operands of wgmmas from register 24 up."""
     if plan.rows == 64:
@@ -128,6 +134,7 @@ def _config(plan: Plan, kind: _Kind) -> Config:
         pack=plan.pack,
         row_bytes=row_bytes,
         box_keys=box_keys,
+        warp_keys=_warp_keys(plan, kind, row_bytes),
         page_size=kind.page_size,
         alignment=plan.keys // 4 if kind.cache == "int8" else box_keys if kind.page_size and box_keys else 1,
         cache=kind.cache,

@@ -84,7 +84,7 @@ def _load_by_rows(q_count, kv_count, q_map, tile, sched, keys, warp, lane, C: gl
         v_block, v_page = block, page
         if i < tile.blocks:
             block = kv_loads.locate_block(tile.first_block + i, tile, sched, keys, C)
-            page = kv_loads.page_of(block.start + 32 * warp + lane, block, tile, sched, keys, C)
+            page = kv_loads.page_of(block.start + C.warp_keys * warp + lane, block, tile, sched, keys, C)
             kv_loads.gather_k(kv_count + i, block, page, kv_head, tile, sched, keys, warp, lane, C)
         if i > 0:
             kv_loads.gather_v(kv_count + i - 1, v_block, v_page, kv_head, tile, sched, keys, warp, lane, C)
