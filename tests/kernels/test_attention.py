@@ -247,6 +247,28 @@ def test_scores_that_keep_rising(way, dtype):
 
 
 @each_way
+@pytest.mark.parametrize(("causal", "tiles"), [(False, 1), (True, 1), pytest.param(True, 13, marks=pytest.mark.gpu)])
+def test_a_mean_of_fp16s_largest_value_is_finite(way, causal, tiles):
+    """All probs but the first round up, by almost half a step, while their sum is that of the exact ones."""
+    q, k, v = torch.zeros(3, 1, tiles * TILE, 1, 64, dtype=torch.float16, device=DEVICE)
+    q[..., 0], k[:, 0, :, 0], v[:] = 1, 1, 65504
+    with way():
+        out, _ = ops.attention(q[:, :2], k, v, scale=-math.log(0.5 + 1.05 * 2**-12), causal=causal, return_lse=True)
+    assert (out == 65504).all()
+
+
+@each_way
+def test_fp16_means_keep_their_sign_and_true_infinities(way):
+    q, k, v = torch.zeros(3, 1, TILE, 1, 64, dtype=torch.float16, device=DEVICE)
+    q[..., 0], k[:, 0, :, 0], v[..., :3] = 1, 1, torch.tensor([-65504, 65504, -3], device=DEVICE)
+    wanted = v[:, :2].clone()
+    v[:, 1, :, 3:6] = wanted[..., 3:6] = torch.tensor([math.inf, -math.inf, math.nan], device=DEVICE)
+    with way():
+        out, _ = ops.attention(q[:, :2], k, v, scale=-math.log(0.5 + 1.05 * 2**-12), return_lse=True)
+    torch.testing.assert_close(out, wanted, rtol=1e-3, atol=0, equal_nan=True)
+
+
+@each_way
 def test_views_of_one_buffer_and_heads_first(way):
     (fused,) = heads(0, DEVICE, (2, 2 * TILE + 9, 3, 2, 128))
     q, k, v = fused.unbind(2)

@@ -64,6 +64,39 @@ def test_a_sequence_that_lost_tokens_gets_nan():
         assert output[:5].isfinite().all() and output[5:].isnan().all()
 
 
+@pytest.mark.parametrize("keys", [64, pytest.param(4096, marks=pytest.mark.gpu)])  # unsplit, and split
+@pytest.mark.parametrize(
+    ("dtype", "codes"),
+    [(torch.float16, torch.float8_e4m3fn), (torch.float16, torch.int8), (torch.bfloat16, torch.int8)],
+    ids=str,
+)
+def test_a_mean_that_only_rounding_takes_out_of_range_is_clamped(dtype, codes, keys):
+    top, signs = torch.finfo(dtype).max, normal(1, 1, 1, 64).sign()
+    q, k, v = normal(9, 2, 64).to(dtype), (9 * normal(1, keys, 1, 64, seed=1)).to(codes), (64 * signs).to(codes)
+    ones = torch.ones((1, 64) if codes == torch.int8 else (), device=DEVICE)
+
+    def attend(excess):
+        scales = {"k_scale": ones / 9, "v_scale": ones * (excess * top / 64)}
+        with kernel():
+            return ops.gqa_prefill(q, k, v.repeat(1, keys, 1, 1), ints([0, 9]), **scales)
+
+    assert torch.equal(attend(1.01), (top * signs[0].to(dtype)).expand_as(q))
+    assert not attend(1.1).isfinite().any()
+
+
+def test_int8_keys_at_the_top_of_bf16s_range_spoil_no_score():
+    q, codes = normal(9, 2, 64), (30 * normal(1, 64, 1, 64, seed=1)).to(torch.int8)
+    k_scale, v_scale = torch.full((2, 1, 64), 1 / 32, device=DEVICE)
+    q[..., 0], codes[..., 0] = 0, 127
+    with ops.use("reference"):
+        wanted = ops.gqa_prefill(q, codes, codes, ints([0, 9]), k_scale=k_scale, v_scale=v_scale)
+    k_scale[0, 0] = 1.01 * torch.finfo(torch.bfloat16).max / 127
+    with kernel():
+        assert not faults(
+            PREFILL, ops.gqa_prefill(q, codes, codes, ints([0, 9]), k_scale=k_scale, v_scale=v_scale), wanted
+        )
+
+
 def test_the_published_definitions_are_served_though_most_queries_see_no_key():
     paths = sorted(shared("trace-public").glob("definitions/gqa_paged/gqa_paged_prefill_*.json"))
     matches = [match_kernel(Definition.model_validate(json.loads(path.read_text())), {}) for path in paths]

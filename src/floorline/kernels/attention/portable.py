@@ -10,7 +10,7 @@ import triton.language as tl
 from floorline.kernels.attention import arguments, tile_scheduler
 from floorline.kernels.attention.plan import Args, Plan, Problem, padded, table_words, tiling
 from floorline.kernels.attention.tile_scheduler import Schedule, decode_tile, kv_limit
-from floorline.kernels.parts.softmax import LOG2_E, finalize, update_max
+from floorline.kernels.parts.softmax import LOG2_E, finalize, update_max, within_range
 from floorline.kernels.parts.split_kv import merge_partials, store_partial
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.launch import Launch
@@ -41,6 +41,7 @@ def _store_output(
 ):
     BLOCK_D: tl.constexpr = acc.shape[1]
     mask = valid[:, None] & (tl.arange(0, BLOCK_D) < D)[None, :]
+    acc = within_range(acc, output.dtype.element_ty)
     tl.store(_pointers(output, o_b, o_h, o_t, batch, head, row, BLOCK_D), acc, mask)
     if lse is not None:
         lse += batch.to(tl.int64) * lse_b + head.to(tl.int64) * lse_h + row.to(tl.int64) * lse_t

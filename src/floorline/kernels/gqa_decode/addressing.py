@@ -15,19 +15,14 @@ import triton
 import triton.language as tl
 
 from floorline.kernels.gqa_decode.plan import Args, Plan, Problem, sharing, split_count, tile_rows
-from floorline.kernels.kv_int8.quant_math import largest, saturate
 from floorline.kernels.parts.addressing import load_clamped
-from floorline.kernels.parts.softmax import LOG2_E, split_range
+from floorline.kernels.parts.softmax import BF16_MAX, HEADROOM_BITS, LOG2_E, clamp_rounding, split_range, within_range
 from floorline.kernels.parts.split_kv import SplitMerge, store_result
 from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
 # Not specialised on.
 VARYING = ("table_stride", "lse_stride", "capacity", "num_pages", "window", "scale_block", "batch", "cohort", "cuts")
-ROUNDING = tl.constexpr(1 / 32)  # how far codes and rounded probs may lift a mean above its values, as a share of it
-# Over an INT8 cache probs are multiplied by 2^-32, so that 2^31 of bf16's largest values add up within fp32.
-HEADROOM_BITS = tl.constexpr(32)
-HEADROOM = tl.constexpr(2.0**-HEADROOM_BITS.value)
 
 
 class Lengths(NamedTuple):
@@ -174,16 +169,8 @@ def load_sink(sink, row, split, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROU
 def finish_int8(acc, row_max, row_sum, lost_tokens, TYPE: tl.constexpr):
     """Return the sums over an INT8 cache, ready to normalise. Lost tokens make `row_sum` NaN, and so every result."""
     if TYPE.is_bf16():  # its range ends where fp32's does, so `store_tile` would clamp too late
-        acc = saturate(acc, tl.abs(acc) * (1 - ROUNDING), largest(TYPE) * row_sum[:, None])
+        acc = clamp_rounding(acc, BF16_MAX * row_sum[:, None])
     return acc, row_max + HEADROOM_BITS, tl.where(lost_tokens != 0, math.nan, row_sum)
-
-
-@triton.jit
-def within_range(result, TYPE: tl.constexpr):
-    """Clamp a result that only rounding took beyond the range of fp16."""
-    if TYPE.is_fp16():
-        result = saturate(result, tl.abs(result) * (1 - ROUNDING), largest(TYPE))
-    return result
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from floorline.kernels.gqa_decode.addressing import KVRange, Lengths, is_valid, 
 from floorline.kernels.gqa_decode.plan import Args, Plan, Problem, grid, split_count
 from floorline.kernels.parts.addressing import load_vectors
 from floorline.kernels.parts.convert import decode_e4m3
-from floorline.kernels.parts.softmax import finalize, split_range, update_max
+from floorline.kernels.parts.softmax import HEADROOM, finalize, split_range, update_max
 from floorline.kernels.planning import next_power_of_2
 from floorline.kernels.runtime.launch import Launch
 
@@ -85,7 +85,7 @@ def attend_keys(
         row_max, shift, alpha = update_max(row_max, tl.max(scores, 1))
         probs = tl.exp2(scores - shift[:, None])
         if INT8:
-            probs *= addressing.HEADROOM
+            probs *= HEADROOM
         row_sum, acc = row_sum * alpha + tl.sum(probs, 1), acc * alpha[:, None]
         if INT8:
             acc += tl.dot(probs.to(v.dtype), v) * v_factor

@@ -1,6 +1,7 @@
 """`gqa_prefill` on SM90: `attention`'s streaming kernel, whose producer reads the cache."""
 
 from floorline.kernels.attention.arguments import NO_WINDOW, score_factors
+from floorline.kernels.attention.hopper.dequantize import KEY_HEADROOM
 from floorline.kernels.attention.hopper.launch import Call, streaming_launches
 from floorline.kernels.gqa_decode.addressing import _scale_strides, lse_unit
 from floorline.kernels.gqa_decode.checks import MAX_KEYS
@@ -17,6 +18,9 @@ def _scale_block(args: Args) -> int:
 
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     scale, cap_scale = score_factors(problem.head_size, args.sm_scale, args.softcap)
+    if problem.cache == "int8":  # whose keys the kernel has scaled down
+        gain = 1 / KEY_HEADROOM.value
+        scale, cap_scale = (scale * gain, None) if cap_scale is None else (scale, cap_scale * gain)
     lse = (args.lse, 0, 1, args.lse.strides[0] if args.lse else 0, lse_unit(args))
     pages = args.page_table.shape[1] if args.page_table else 1
     call = Call(

@@ -12,7 +12,7 @@ from floorline.kernels.gqa_decode.addressing import KVRange
 from floorline.kernels.gqa_decode.portable import Side, attend_keys
 from floorline.kernels.gqa_prefill.plan import Args, Plan, Problem
 from floorline.kernels.parts.addressing import load_clamped, load_vectors
-from floorline.kernels.parts.softmax import LOG2_E, finalize
+from floorline.kernels.parts.softmax import LOG2_E, finalize, within_range
 from floorline.kernels.planning import next_power_of_2
 from floorline.kernels.runtime.launch import Launch
 
@@ -74,7 +74,7 @@ def gqa_prefill_kernel(
         row_lse, factor = finalize(
             row_max, row_sum, None if sink is None else tl.load(sink + head).to(tl.float32) * LOG2_E
         )
-        result = addressing.within_range(acc * factor[:, None], output.dtype.element_ty)
+        result = within_range(acc * factor[:, None], output.dtype.element_ty)
         starts = output + token.to(tl.int64) * o_t + head * SIZE
         tl.store(starts[:, None] + channel[None, :], result, valid[:, None] & (channel[None, :] < SIZE))
         if lse is not None:

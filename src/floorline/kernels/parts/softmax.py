@@ -85,3 +85,24 @@ def finalize(row_max, row_sum, sink):
         row_sum = row_sum * alpha + tl.where(sink == shift, 1.0, tl.exp2(sink - shift))
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # the maximum is then -inf already
     return Lse(row_max, tl.log2(row_sum)), alpha / row_sum
+
+
+FP16_MAX, BF16_MAX = tl.constexpr(65504.0), tl.constexpr((2 - 2**-7) * 2.0**127)
+ROUNDING = tl.constexpr(1 / 32)  # how far codes and rounded probs may lift a mean above its values, as a share of it
+# Over an INT8 cache the sums are multiplied by 2^-32, so that 2^31 of bf16's largest values add up within fp32.
+HEADROOM_BITS = tl.constexpr(32)
+HEADROOM = tl.constexpr(2.0**-HEADROOM_BITS.value)
+
+
+@triton.jit
+def clamp_rounding(mean, limit):
+    """Clamp a weighted mean to `limit` where only rounding can have taken it past. One further out stays as it is."""
+    return tl.where(tl.abs(mean) * (1 - ROUNDING) <= limit, tl.clamp(mean, -limit, limit), mean)
+
+
+@triton.jit
+def within_range(result, TYPE: tl.constexpr):
+    """Clamp a result that only rounding took beyond the range of fp16, if that is the TYPE to store it in."""
+    if TYPE.is_fp16():
+        result = clamp_rounding(result, FP16_MAX)
+    return result

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from floorline.kernels.attention.hopper import config, softmax
 from floorline.kernels.attention.hopper.config import buffer_of, consumer_release, consumer_wait, read_tile
 from floorline.kernels.parts import ptx, wgmma
-from floorline.kernels.parts.softmax import LOG2_E, finalize
+from floorline.kernels.parts.softmax import BF16_MAX, FP16_MAX, HEADROOM, HEADROOM_BITS, LOG2_E, finalize
 from floorline.kernels.runtime.gluon import gl, jit
 
 PINGPONG = gl.constexpr(8)  # the first of a named barrier for each consumer; Triton numbers its own from 0
@@ -147,6 +147,8 @@ def _mainloop(q_count, kv_count, blocks, scoring, warp, lane, C: gl.constexpr):
     if not C.summed_by_pv:
         acc = wgmma.wgmma_wait(acc, 0)
         consumer_release(last, C.v)
+    if C.cache == "int8":  # bf16's range ends where fp32's does, so this cannot wait until the rows are normalised
+        acc = softmax.clamp_rows(acc, [total * (HEADROOM * BF16_MAX) for total in sums])
     return softmax.scale_rows(acc[: C.v_size // 2], (upper_factor, lower_factor)), (upper_lse, lower_lse)
 
 
@@ -168,6 +170,8 @@ def _finalize(raw_max, total, tile_row, q_count, scoring, C: gl.constexpr):
     if C.has_dropped:
         total *= read_tile(q_count, config.V_SCALE, C).to(gl.float32, bitcast=True)
     row_max = gl.where(total == 0, -math.inf, raw_max * scoring.scale)
+    if C.cache == "int8":  # the producer has multiplied the values by HEADROOM
+        row_max, total = row_max + HEADROOM_BITS, total * HEADROOM
     if scoring.sink is None:
         lse, factor = finalize(row_max, total, None)
     else:  # the first split has it
@@ -236,6 +240,8 @@ def _epilogue(acc, lses, q_count, out, o_map, warp, lane, C: gl.constexpr):
     if partial >= 0:
         _store_partial(acc, lses, partial, valid, out, warp, lane, C)
     else:
+        if C.dtype == "f16":
+            acc = softmax.clamp_rows(acc, (FP16_MAX, FP16_MAX))
         words, tokens = wgmma.pack_pairs(acc, C.dtype), [(first + row // C.pack).to(gl.int64) for row in rows]
         heads, warp_token = [(head + row % C.pack).to(gl.int64) for row in rows], first + 16 // C.pack * warp
         if C.staged and warp_token + 16 // C.pack <= q_end:  # TMA would write a ragged box over the next sequence

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from floorline.kernels.attention.hopper import config, dequantize
 from floorline.kernels.attention.hopper.config import buffer_of, full_barrier, producer_acquire
 from floorline.kernels.parts import ptx, wgmma
+from floorline.kernels.parts.softmax import HEADROOM
 from floorline.kernels.runtime.gluon import gl, jit
 
 
@@ -185,6 +186,7 @@ def _convert_block(count, side, scales, block, kv_head, tile, sched, keys, warp,
     """Load the warp's quarter of a block of codes, wait for a stage, and store them there in 16 bits."""
     LANES: gl.constexpr = C.row_bytes // 32  # of a row in a chunk
     STEPS: gl.constexpr = C.keys // 4 * LANES // 32
+    GAIN: gl.constexpr = dequantize.KEY_HEADROOM if PIPE.buffers == C.k.buffers else HEADROOM
     lane = ptx.thread_index() & 31  # afresh, so that what follows from it is not kept in registers
     first_row, channel = warp * (C.keys // 4), 16 * (lane & LANES - 1)
     base, codes = _advance(side.pointer + channel, kv_head, side.head_stride), ()
@@ -210,9 +212,10 @@ def _convert_block(count, side, scales, block, kv_head, tile, sched, keys, warp,
         producer_acquire(count, PIPE)
         for step in gl.static_range(STEPS):  # 1024 bytes each, which is the swizzle's period
             own = codes[4 * (step * PIPE.chunks + chunk) : 4 * (step * PIPE.chunks + chunk) + 4]
-            words = (
-                dequantize.from_int8(own, factors) if C.cache == "int8" else dequantize.from_fp8(own, negate, C.dtype)
-            )
+            if C.cache == "int8":
+                words = dequantize.from_int8(own, factors, GAIN)
+            else:
+                words = dequantize.from_fp8(own, negate, C.dtype)
             for half in gl.static_range(2):
                 target = targets[half] + (chunk * C.keys * C.row_bytes + 1024 * step)
                 ptx.st_shared_v4(target, words[4 * half : 4 * half + 4], True)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from floorline.kernels.attention.arguments import VARYING
+from floorline.kernels.parts.softmax import within_range
 from floorline.kernels.parts.split_kv import merge_partials
 
 
@@ -24,6 +25,7 @@ def attention_streaming_merge_kernel(
     # Rows that no split wrote are read too, and dropped, so that these loads need not wait for the header.
     count = tl.num_programs(0) * num_splits
     acc, row_lse = merge_partials(partials, tile * num_splits, num_splits, count, row, row < BLOCK_M, BLOCK_M, WIDTH)
+    acc = within_range(acc, output.dtype.element_ty)
     starts = output + batch * o_b + head * o_h + token * o_t
     tl.store(starts[:, None] + channel[None, :], acc, valid[:, None] & (channel < SIZE)[None, :])
     if lse is not None:

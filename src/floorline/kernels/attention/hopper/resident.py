@@ -15,6 +15,23 @@ from floorline.kernels.parts.wgmma_softmax import as_operand_a, column_indices, 
 from floorline.kernels.runtime import gluon
 from floorline.kernels.runtime.gluon import barrier, gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
 
+# The first conversion clamps even an infinity. The second keeps it, and is otherwise no larger and has the same sign.
+_FINITE_TO_FINITE_F16 = gl.constexpr("""{
+    .reg .b32 nearest, truncated;
+    cvt.rn.satfinite.f16x2.f32 nearest, $2, $1;
+    cvt.rz.f16x2.f32 truncated, $2, $1;
+    max.u16x2 $0, nearest, truncated;
+}""")
+
+
+@jit
+def _round_mean(mean, TYPE: gl.constexpr):
+    """Round a mean of values of TYPE. If it is finite, only the probs' rounding can take it beyond fp16's range."""
+    if TYPE.is_fp16():
+        return gl.inline_asm_elementwise(_FINITE_TO_FINITE_F16, "=r,f,f", [mean], gl.float16, True, 2)
+    else:
+        return mean.to(TYPE)
+
 
 @jit
 def load_tile(source, corner, full, buffer, pred=True):
@@ -72,7 +89,7 @@ def attention_resident_kernel(
         gluon.tma_store_wait(0)  # the last tile has left o_smem
         barrier()
         acc, _ = warpgroup_mma_wait(0, deps=[pv, p_tile])
-        as_matrix(o_smem).store((acc * inv_sum[:, None]).to(OUT.dtype))
+        as_matrix(o_smem).store(_round_mean(acc * inv_sum[:, None], OUT.dtype))
         gluon.fence_async_shared()
         barrier()
         gluon.tma_store(OUT, [batch, head, row, 0], o_smem)

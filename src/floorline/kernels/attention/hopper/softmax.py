@@ -9,7 +9,7 @@ on the other, rare path. Every instruction counts: beside running wgmmas, a warp
 from typing import Any, NamedTuple
 
 from floorline.kernels.parts import ptx
-from floorline.kernels.parts.softmax import rounded_product, scale_and_shift
+from floorline.kernels.parts.softmax import clamp_rounding, rounded_product, scale_and_shift
 from floorline.kernels.parts.wgmma_softmax import FP32_LOWEST, RESCALE_THRESHOLD
 from floorline.kernels.runtime.gluon import gl, jit
 
@@ -42,6 +42,20 @@ def scale_rows(fragment, factors):
     for i in gl.static_range(len(fragment)):
         products += (fragment[i] * factors[i // 2 % 2],)
     return products
+
+
+@jit
+def clamp_rows(fragment, limits):
+    """Apply `clamp_rounding`, if any value of the warp is beyond its row's limit. That test costs a quarter as much."""
+    beyond = gl.to_tensor(False)
+    for i in gl.static_range(len(fragment)):
+        beyond |= gl.abs(fragment[i]) > limits[i // 2 % 2]
+    if not ptx.vote_all(~beyond):
+        clamped = ()
+        for i in gl.static_range(len(fragment)):
+            clamped += (clamp_rounding(fragment[i], limits[i // 2 % 2]),)
+        fragment = clamped
+    return fragment
 
 
 @jit

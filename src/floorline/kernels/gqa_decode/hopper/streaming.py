@@ -27,7 +27,7 @@ from floorline.kernels.gqa_decode.hopper import common
 from floorline.kernels.gqa_decode.hopper.common import KVPair, cache_view, pointers_at
 from floorline.kernels.parts.convert import e4m3_pairs_to_fp16, int8_pairs_to_bf16
 from floorline.kernels.parts.layouts import arange_3d
-from floorline.kernels.parts.softmax import split_range, update_max
+from floorline.kernels.parts.softmax import HEADROOM, split_range, update_max
 from floorline.kernels.runtime.gluon import (
     async_commit,
     async_load,
@@ -236,7 +236,7 @@ def gqa_stream_kernel(
         row_max, shift, alpha = update_max(row_max, gl.max(scores, 1))
         probs, alpha = gl.exp2(scores - shift[:, None, :]), alpha[:, None, :]
         if INT8:
-            probs *= addressing.HEADROOM
+            probs *= HEADROOM
         row_sum = row_sum * alpha + probs
 
         v = smem.v.index(stage).permute((0, 2, 1)).load(MMA_A)
