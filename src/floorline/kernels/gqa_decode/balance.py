@@ -24,7 +24,8 @@ from floorline.kernels.parts.split_kv import merge_tiles, store_partial
 TAG = tl.constexpr(0x7FA5_C3D1_7F9B_6000)  # each half is an fp32 NaN that no arithmetic produces
 COUNT_BITS = tl.constexpr(12)
 COHORT = tl.constexpr(plan.MAX_COHORT)
-RANKS = tl.constexpr(8)  # pieces are sorted into this many sizes
+RANK_BITS = tl.constexpr(5)
+RANKS = tl.constexpr(2**RANK_BITS.value)  # pieces are sorted into this many sizes
 
 
 class Piece(NamedTuple):
@@ -44,9 +45,9 @@ def _cut(keys, present, usual, lane):
     rank = tl.minimum((keys / pieces * (RANKS / 1.25 / usual)).to(tl.int32), RANKS - 1)
     counts, item = tl.where(present, pieces.to(tl.int32), 0), tl.program_id(1)
     own_rank, larger = 0, 0
-    for least_rank in tl.static_range(1, RANKS):
-        ahead = tl.sum(tl.where(rank >= least_rank, counts, 0), 0)
-        own_rank, larger = own_rank + (ahead > item).to(tl.int32), tl.maximum(larger, tl.where(ahead > item, 0, ahead))
+    for bit in tl.static_range(RANK_BITS - 1, -1, -1):  # bisect for the highest rank that has enough pieces from it up
+        ahead = tl.sum(tl.where(rank >= own_rank + (1 << bit), counts, 0), 0)
+        own_rank, larger = own_rank + tl.where(ahead > item, 1 << bit, 0), tl.where(ahead > item, larger, ahead)
     counts = tl.where(rank == own_rank, counts, 0)
     index = item - larger - (tl.associative_scan(counts, 0, _add) - counts)
     found = tl.sum(tl.where((index >= 0) & (index < counts), index << 20 | counts << 8 | lane, 0), 0)

@@ -149,15 +149,18 @@ def _splitting_pays(problem: Problem, device: Device) -> bool:
 
 
 def _balancing_pays(problem: Problem, device: Device) -> bool:
-    """Return whether one long sequence could cost much more than looking for it does, which is half a microsecond."""
+    """Return whether one long sequence could cost much more than looking for it does, which is 0.5 to 2 us."""
     programs, sms = unsplit_programs(problem), device.multiprocessors
     if problem.lengths == "full" or not 1 < problem.length <= MAX_COHORT * (2**16 - 1):  # the grid's limit
         return False
     if problem.length <= MAX_SPLIT_BATCH and programs <= sms // 3:
         return False
-    # A mean bounds no sequence. But one wave of short ones takes under 10 us, where that half would be felt.
-    unbounded = problem.lengths == "mean" and not sms // 3 < programs <= sms
-    return unbounded or problem.context * _key_bytes(problem) >= 4 * LEAST_PIECE_BYTES
+    # A mean bounds no sequence. But one wave of short ones is so quick that looking would be felt.
+    one_wave = sms // 3 < programs <= sms
+    if problem.lengths == "mean" and not one_wave:
+        return True
+    pieces = 8 if one_wave and problem.paged and not problem.coded else 4
+    return problem.context * _key_bytes(problem) >= pieces * LEAST_PIECE_BYTES
 
 
 def _split_programs(problem: Problem, device: Device) -> int:
@@ -187,7 +190,8 @@ def _streaming(problem: Problem, warps: int, stages: int, programs: int) -> Plan
 def _balanced(problem: Problem, device: Device) -> Plan:
     programs, sms = unsplit_programs(problem), device.multiprocessors
     if programs <= sms or problem.head_size > 128:
-        return replace(_streaming(problem, 8, 2, sms), longest_first=True)
+        deep = problem.paged and not problem.coded and problem.head_size == 128 and problem.rows <= 8
+        return replace(_streaming(problem, 8, 3 if deep else 2, sms), longest_first=True)
     # Two stages leave room for three programs on an SM, which suits short ones, or a batch that is then one wave.
     stages = 2 if problem.int8 or problem.context < 512 or 2 * sms < programs <= 3 * sms else 3
     # Finer pieces even out the end of a long call, and cost a shorter one more merges than that is worth.

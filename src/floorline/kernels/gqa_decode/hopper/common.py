@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from floorline.kernels.gqa_decode.addressing import load_sink, store_tile, tile_coords
 from floorline.kernels.gqa_decode.balance import merge_if_last
+from floorline.kernels.parts import ptx
 from floorline.kernels.parts.softmax import finalize, update_max
 from floorline.kernels.parts.split_kv_pdl import finalize_approx
 from floorline.kernels.runtime.gluon import barrier, gl, griddep_launch_dependents, griddep_wait, jit
@@ -80,6 +81,17 @@ def guess_entries(sequence, mean_pages, key):
 
 
 @jit
+def prefetch_beside_lengths(page_table, mean_pages, capacity, batch, cohort):
+    """Load `kv_indices` around where a balanced program's sequence should start, and return 0.
+
+    The choice of a piece must depend on that 0, or ptxas moves the load below it, and it waits for the lengths.
+    """
+    sequence = gl.program_id(2) * cohort + gl.program_id(1)
+    entry = gl.maximum(sequence * mean_pages - 448, 0) + ptx.thread_index() % 128 * 8  # a sector each
+    return ptx.redux_min(prefetch_page_table(page_table, entry, capacity).to(gl.int32)) & gl.minimum(batch, 0)
+
+
+@jit
 def merge_warps(acc, row_max, row_sum):
     """Reduce `acc` [warps, rows, channels], `row_max` and `row_sum` over the warps, through shared memory."""
     WARPS: gl.constexpr = acc.shape[0]
@@ -114,13 +126,19 @@ def epilogue(
     else:
         split = gl.program_id(1) if piece is None else piece.index
         row_lse, factor = finalize(row_max, row_sum, load_sink(sink, row, split, ROWS, KV_HEADS, GROUP, TOKENS))
-    done, result = True, acc * factor[:, None]
-    if piece is not None:
-        UNROLL: gl.constexpr = max(2, min(16, 2048 * gl.num_warps() // acc.numel))  # 64 registers of partials
-        _, _, token, _ = tile_coords(row, ROWS, KV_HEADS, GROUP, TOKENS)
-        done, result, row_lse = merge_if_last(workspace, piece, result, row_lse, row, channel, token < TOKENS, UNROLL)
-    if done:
+    result = acc * factor[:, None]
+    # The usual case comes first, so that its instructions are fetched without a jump over the merge.
+    if piece is None or piece.count == 1:
         store_tile(
             result, row_lse, sequence, row, channel, output, o_b, lse, lse_stride, workspace if piece is None else None,
             ROWS, KV_HEADS, GROUP, TOKENS, SIZE, LSE_UNIT,
         )  # fmt: skip
+    else:
+        UNROLL: gl.constexpr = max(2, min(16, 2048 * gl.num_warps() // acc.numel))  # 64 registers of partials
+        _, _, token, _ = tile_coords(row, ROWS, KV_HEADS, GROUP, TOKENS)
+        done, result, row_lse = merge_if_last(workspace, piece, result, row_lse, row, channel, token < TOKENS, UNROLL)
+        if done:
+            store_tile(
+                result, row_lse, sequence, row, channel, output, o_b, lse, lse_stride, None,
+                ROWS, KV_HEADS, GROUP, TOKENS, SIZE, LSE_UNIT,
+            )  # fmt: skip

@@ -140,11 +140,12 @@ def gqa_stream_kernel(
         scale *= gl.load(k_scale + kv_head * ks_h).to(gl.float32)
         v_factor = gl.load(v_scale + kv_head * vs_h).to(gl.float32) * (1 / FP16_GAIN)
     key, no_page = arange_3d(WARPS, 0, COPY) * KEYS + arange_3d(KEYS, 1, COPY), -1
-    if kv_indptr is not None and (workspace is None or batch is not None):
-        likely = sequence if batch is None else gl.program_id(2) * cohort + gl.program_id(1)
-        entries = common.guess_entries(likely, table_stride, key if PAGE % 16 else arange_3d(WARPS, 0, COPY))
+    if kv_indptr is not None and workspace is None:
+        entries = common.guess_entries(sequence, table_stride, key if PAGE % 16 else arange_3d(WARPS, 0, COPY))
         no_page = common.prefetch_page_table(page_table, entries, capacity)
     if batch is not None:
+        if kv_indptr is not None:
+            least += common.prefetch_beside_lengths(page_table, table_stride, capacity, batch, cohort)
         lane = gl.arange(0, balance.COHORT, EVERY_WARP)
         sequence, piece = balance.find_piece(lengths, batch, cohort, cuts, whole, least, lane, TOKENS, PAGE)
         if piece.count == 0:
