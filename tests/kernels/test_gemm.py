@@ -77,6 +77,7 @@ def test_pointer_tiles_on_sizes_that_they_do_not_divide(tile, splits):
     [
         (128, torch.bfloat16, False),
         (64, torch.float16, True),
+        (128, torch.float16, True),
         (256, torch.bfloat16, False),
         (256, torch.float16, True),
     ],
@@ -94,8 +95,8 @@ def test_the_cluster_kernel_at_every_width(rows, dtype, addends):
 @needs_hopper
 @pytest.mark.parametrize(("splits", "addends"), [(2, False), (4, True), (8, False)])
 def test_the_cluster_kernel_s_splits(splits, addends):
-    for rows, columns, m, n in itertools.product((64, 128), (32, 96, 128), (1, 130), (8, 200)):
-        check_exactly(cluster(rows, columns, splits=splits), m, n, 64 * splits + 200, addends=addends)
+    for *tile, m, n in itertools.product((64, 128), (32, 72, 128), (False, True), (1, 130), (8, 200)):
+        check_exactly(cluster(*tile, splits), m, n, 64 * splits + 200, addends=addends)
 
 
 @pytest.mark.gpu
@@ -129,8 +130,11 @@ def test_overlapping_kernels_see_what_the_one_before_wrote(m, constant):
 @triton.jit
 def _list_work(out, s):
     s = Schedule(*[tl.load(s + i) for i in range(len(Schedule._fields))])
-    for i, values in enumerate(work_at(tl.arange(0, 1024), s)):
-        tl.store(out + 1024 * i + tl.arange(0, 1024), values)
+    index = 0 * s.count
+    while index < s.count:
+        for i, value in enumerate(work_at(index, s)):
+            tl.store(out + 4 * index + i, value)
+        index += 1
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="needs the interpreter")
@@ -140,10 +144,10 @@ def test_the_cluster_kernel_s_tiles_cover_each_output_once(seed):
     rows, swapped = rng.choice([128, 256]), rng.random() < 0.5
     chosen = cluster(rows, rng.randrange(64, tiling.MAX_COLUMNS[rows] + 1, 8), swapped)
     s = schedule(plan.Problem(rng.randint(1, 7000), 8 * rng.randint(1, 100), 64, True), chosen)
-    work, covered = torch.empty(4, 1024, dtype=torch.int32), torch.zeros(s.rows, s.columns, dtype=torch.int8)
+    work, covered = torch.empty(s.count, 4, dtype=torch.int32), torch.zeros(s.rows, s.columns, dtype=torch.int8)
     with interpreter.mended():
         _list_work[(1,)](work, torch.tensor(s, dtype=torch.int32))
-    for row, first_new_row, column, width in work.T[: s.count].tolist():
+    for row, first_new_row, column, width in work.tolist():
         assert 0 <= row <= first_new_row and width % 8 == 0 and width <= chosen.columns
         covered[first_new_row : row + rows, column : column + width] += 1
     assert (covered == 1).all()
@@ -193,6 +197,8 @@ def test_the_output_may_not_overwrite_an_input():
         (64, 4096, 4096, {"kernel": "tma", "rows": 32}),
         (512, 6144, 4096, {"kernel": "cluster", "rows": 128, "columns": 192}),
         (972, 4096, 4096, {"kernel": "cluster", "columns": 248, "swapped": True}),
+        (1024, 256, 7168, {"kernel": "cluster", "splits": 4, "swapped": True}),
+        (512, 512, 8192, {"kernel": "cluster", "splits": 4, "swapped": False}),
         (4, 256, 16384, {"kernel": "cluster", "splits": 8}),
         (4096, 50257, 768, {"kernel": "tma"}),
         (4096, 4096, 4095, {"kernel": "pointers", "rows": 128}),
@@ -280,6 +286,14 @@ def test_leading_dimensions_as_in_linear(view):
 def test_bad_calls(call, message):
     with pytest.raises(ValueError, match=message):
         call(integers(12, 8, torch.float16, 1).view(3, 4, 8), integers(8, 8, torch.float16, 2))
+
+
+def test_a_residual_whose_rows_overlap_is_kept_from_tma():
+    a, b, row = (integers(*size, torch.bfloat16, 1) for size in ((40, 64), (72, 64), (1, 72)))
+    call = functools.partial(ops.gemm, a, b, residual=row.expand(40, 72))
+    assert not record_calls(call, dry=True)[0].problem.aligned
+    with kernel():
+        assert torch.equal(call(), F.linear(a.double(), b.double(), row[0].double()).to(a.dtype))
 
 
 def test_one_row_has_the_strides_of_several():

@@ -59,13 +59,15 @@ def _check(args: plan.Args) -> None:
 
 
 def _is_aligned(meta: TensorMeta) -> bool:
-    return not meta.misalignment and (len(meta.shape) == 1 or meta.strides[0] % 8 == 0)
+    """Return whether TMA can read it: rows start at multiples of 16 bytes, and do not overlap."""
+    stride = meta.strides[0]
+    return not meta.misalignment and (len(meta.shape) == 1 or (stride % 8 == 0 and stride >= meta.shape[1]))
 
 
 def _problem(args: plan.Args) -> plan.Problem:
     A, B, *others = matrices(args)
     (m, k), n = A.shape, B.shape[0]
-    aligned = _is_aligned(A) and _is_aligned(B) and min(A.strides[0], B.strides[0]) >= k > 0
+    aligned = _is_aligned(A) and _is_aligned(B) and k > 0
     return plan.Problem(m, n, k, aligned and (n % 8 > 0 or all(map(_is_aligned, filter(None, others)))))
 
 

@@ -108,6 +108,10 @@ def _cluster_tiles(m: int, n: int, k: int, sms: int) -> Iterator[Tile]:
             column_tiles = clusters // ceil_div(m, rows)
             if column_tiles * MAX_SPLIT_COLUMNS >= n and rows < 2 * max(m, 33):
                 yield Tile("cluster", rows, ceil_div(n, 32 * column_tiles) * 32, False, splits)
+        # A swapped split gains only where the others must cut the features in three, and it can cut them in two.
+        pairs = clusters // 2
+        if splits == 4 and k >= 4 * DEPTH * splits and 128 < n <= 256 and 64 * pairs < m <= 96 * pairs:
+            yield Tile("cluster", 128, ceil_div(m, 8 * pairs) * 8, True, splits)
 
 
 def _ranked(problem: Problem, tiles: list[Tile] | tuple[Tile, ...], device: Device) -> list[Tile]:

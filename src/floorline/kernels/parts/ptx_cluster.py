@@ -44,11 +44,6 @@ def st_shared_cluster_v4(address, words):
 
 
 @jit
-def mbarrier_arrive_if(barrier, pred):
-    _asm("@$2 mbarrier.arrive.shared.b64 _, [$1]; // $0", "=r,r,b", [barrier, pred])
-
-
-@jit
 def mbarrier_expect_tx(barrier, size, pred):
     """Arrive, and have the phase also wait for `size` bytes from TMA."""
     _asm("@$3 mbarrier.arrive.expect_tx.shared.b64 _, [$1], $2; // $0", "=r,r,r,b", [barrier, size, pred])

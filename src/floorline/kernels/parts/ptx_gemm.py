@@ -57,17 +57,12 @@ def ld_shared_f32x4(address):
 
 
 @jit
-def prefetch_bulk(source, size, pred):
-    """Ask L2 for `size` bytes. Like the address, that is a multiple of 16."""
-    _asm("@$3 cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r,b", [source.to(gl.int64), size, pred])
-
-
-@jit
-def opaque_i64(x):
-    """Return `x`. What follows from it is not moved out of a loop."""
-    return gl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [x.to(gl.int64)], gl.int64, is_pure=False, pack=1)
-
-
-@jit
 def exit_thread():
     _asm("exit; // $0", "=r", [])
+
+
+@jit
+def tma_prefetch(tensor_map, row, column, pred):
+    """Ask L2 for a box, in each thread where `pred` holds."""
+    TEXT: gl.constexpr = "@$4 cp.async.bulk.prefetch.tensor.2d.L2.global [$1, {$2, $3}]; // $0"
+    _asm(TEXT, "=r,l,r,r,b", [tensor_map, column, row, pred])

@@ -94,6 +94,16 @@ def read(CHUNK_INDEX: gl.constexpr):
     return gl.inline_asm_elementwise(_move_text(CHUNK_INDEX), "=r," * 15 + "=r", [], _VALUES, is_pure=False, pack=1)
 
 
+@constexpr_function
+def _add_text(chunk):
+    return "".join(f"add.rn.f32 acc{16 * chunk + i}, acc{16 * chunk + i}, ${i + 1};" for i in range(16)) + " // $0"
+
+
+@jit
+def add(CHUNK_INDEX: gl.constexpr, values):
+    _asm(_add_text(CHUNK_INDEX), "=r" + ",f" * 16, values)
+
+
 @jit
 def hold(DTYPE: gl.constexpr):
     """Round an accumulator of one block into `held`."""

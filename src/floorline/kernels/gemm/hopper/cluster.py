@@ -8,6 +8,8 @@ their sums through distributed shared memory.
 
     full[s]    each producer warp arrives, one expects the stage's bytes, and TMA completes it; consumers wait
     empty[s]   each consumer warp arrives when its wgmmas on that stage have retired; producers wait
+    CTA        all meet once the consumers have initialised those barriers
+    lag        the first warpgroup arrives when it has summed a tile; the second waits, before its last steps
     cluster    its CTAs meet when all have started, and their consumers again when they have sent their sums
 """
 
@@ -15,10 +17,9 @@ import functools
 from typing import Any
 
 from floorline.kernels.gemm import tiling
-from floorline.kernels.gemm.hopper import accumulator, pipeline, producer
+from floorline.kernels.gemm.hopper import accumulator, addends, producer
 from floorline.kernels.gemm.hopper.consumer import consume
 from floorline.kernels.gemm.hopper.epilogue import Result
-from floorline.kernels.gemm.hopper.pipeline import MAX_STAGES
 from floorline.kernels.gemm.hopper.schedule import Schedule, schedule
 from floorline.kernels.gemm.matrices import Matrices
 from floorline.kernels.gemm.plan import Plan, Problem
@@ -33,24 +34,19 @@ SHARED_BYTES = gl.constexpr(tiling.SHARED_BYTES)
 
 @jit(do_not_specialize=["c_stride", "residual_stride", *Schedule._fields])
 def gemm_cluster_kernel(
-    row_boxes, column_boxes, small_boxes, rows, columns, steps, tile_rows, tile_columns, stages, swapped, bursts, count,
-    whole, late, by_late, part_columns, band_tiles, by_band_tiles, height, by_height, last_band, last_height,
-    by_last_height, C, c_stride, bias, residual, residual_stride, BLOCKS: gl.constexpr,
+    row_boxes, column_boxes, small_boxes, residual_boxes, rows, columns, steps, tile_rows, tile_columns, stages,
+    swapped, bursts, lag, count, whole, late, by_late, part_columns, band_tiles, by_band_tiles, height, by_height,
+    last_band, last_height, by_last_height, C, c_stride, bias, residual, residual_stride, BLOCKS: gl.constexpr,
 ):  # fmt: skip
     accumulator.declare()
+    if ptx.thread_index() == 0:
+        for i in gl.static_range(3):
+            ptx_cluster.prefetch_tensor_map(producer.tensor_map(i))
     smem = ptx_gemm.allocate_shared(SHARED_BYTES)
     s = Schedule(
-        rows, columns, steps, tile_rows, tile_columns, stages, swapped, bursts, count, whole, late, by_late,
+        rows, columns, steps, tile_rows, tile_columns, stages, swapped, bursts, lag, count, whole, late, by_late,
         part_columns, band_tiles, by_band_tiles, height, by_height, last_band, last_height, by_last_height,
     )  # fmt: skip
-    # A warp's threads would initialise their barriers one after another, at 40 ns each. So warps share them out.
-    warp, consumers = ptx.warp_index(), tile_rows // (16 * BLOCKS)
-    for stage in gl.static_range(0, MAX_STAGES, gl.num_warps()):
-        ptx.mbarrier_init(pipeline.full(stage + warp), producer.WARPS)
-        ptx.mbarrier_init(pipeline.empty(stage + warp), consumers)
-    if warp == 0:
-        ptx_cluster.prefetch_tensor_map(producer.tensor_map(0))
-        ptx_cluster.prefetch_tensor_map(producer.tensor_map(1))
     result = Result(C, c_stride, bias, residual, residual_stride)
     gl.warp_specialize([(consume, (result, s, BLOCKS)), (producer.produce, (result, s))], [4], [40])
     smem._keep_alive()
@@ -72,6 +68,7 @@ def launch(problem: Problem, plan: Plan, args: Matrices) -> Launch:
     rows, columns = (args.B, args.A) if plan.swapped else (args.A, args.B)
     descriptors = (_descriptor(*box, plan.splits) for box in zip((rows, columns, columns), producer.BOXES, strict=True))
     result = Result(args.C, args.C.strides[0], args.bias, args.residual, args.residual and args.residual.strides[0])
+    residual = _descriptor(args.residual, addends.BOX.value, 1) if args.residual and plan.splits == 1 else None
     grid = (s.count if plan.splits > 1 else min(s.count, plan.programs), 1, 1)
-    arguments = (*descriptors, *s, *result, (plan.rows + 127) // 128)
+    arguments = (*descriptors, residual, *s, *result, (plan.rows + 127) // 128)
     return Launch(gemm_cluster_kernel, grid, arguments, {"num_warps": 8, "num_ctas": plan.splits, "launch_pdl": True})

@@ -117,68 +117,42 @@ def store_chunk(words, column, cursor, staging, SWAPPED: gl.constexpr):
 
 
 @jit
-def _load_pieces(cursor, column, SWAPPED: gl.constexpr):
-    first_at, first_inside, second_at, second_inside = _pieces(cursor, column, SWAPPED)
-    return ptx.ld_global_v4(first_at, first_inside, ""), ptx.ld_global_v4(second_at, second_inside, "")
-
-
-@jit
-def _as_words(pieces, staging, SWAPPED: gl.constexpr):
-    """Take a loaded chunk through the staging buffer, the other way from `store_chunk`."""
-    ptx.sync_warp()
-    ptx.st_shared_v4(staging.read, pieces[0], True)
-    ptx.st_shared_v4(staging.read + 512, pieces[1], True)
-    ptx.sync_warp()
-    second_at = staging.write + 512 if SWAPPED else staging.write ^ 32
-    return ptx.ldmatrix_x4(staging.write, 0, SWAPPED) + ptx.ldmatrix_x4(second_at, 0, SWAPPED)
-
-
-@jit
 def store_block(
-    cursor, width, region, result, staging, s, FIRST: gl.constexpr, CHUNKS: gl.constexpr, SWAPPED: gl.constexpr
+    cursor, width, staging, FIRST: gl.constexpr, CHUNKS: gl.constexpr, DTYPE: gl.constexpr, SWAPPED: gl.constexpr
 ):
-    """Store the accumulator's chunks from FIRST on. Addends are loaded as far ahead as registers allow."""
-    DTYPE: gl.constexpr = result.C.dtype.element_ty
-    AHEAD: gl.constexpr = 3 if CHUNKS == 8 else 1
-    if result.bias is not None:
-        bias_at = piece_cursor(result.bias, 0, region, s, SWAPPED)
-        biases = (_load_pieces(bias_at, 0, SWAPPED),)
-    if result.residual is not None:
-        stride = ptx_gemm.opaque_i64(result.residual_stride)  # or its multiples are kept for the next tile, and spill
-        residual_at, residuals = piece_cursor(result.residual, stride, region, s, SWAPPED), ()
-        for chunk in gl.static_range(AHEAD):
-            residuals += (_load_pieces(residual_at, chunk * CHUNK, SWAPPED),)
+    """Store the accumulator's chunks from FIRST on."""
     for chunk in gl.static_range(CHUNKS):
-        if result.bias is not None and chunk + 1 < CHUNKS:
-            biases += (_load_pieces(bias_at, (chunk + 1) * CHUNK, SWAPPED),)
-        if result.residual is not None and chunk + AHEAD < CHUNKS:
-            residuals += (_load_pieces(residual_at, (chunk + AHEAD) * CHUNK, SWAPPED),)
         if chunk * CHUNK < width:
-            values = accumulator.read(FIRST + chunk)
-            if result.bias is not None:
-                values = _add(values, _as_words(biases[chunk], staging, SWAPPED), DTYPE)
-            if result.residual is not None:
-                values = _add(values, _as_words(residuals[chunk], staging, SWAPPED), DTYPE)
-            store_chunk(_pack(values, DTYPE), chunk * CHUNK, cursor, staging, SWAPPED)
+            store_chunk(_pack(accumulator.read(FIRST + chunk), DTYPE), chunk * CHUNK, cursor, staging, SWAPPED)
 
 
 @jit
 def _word_cursor(matrix, stride, region, s):
-    """Return the place of a thread's first word of an accumulator that is not swapped."""
-    lane = ptx.thread_index() & 31
-    return _cursor(matrix, stride, lane >> 2, 2 * (lane & 3), region, s, False)
+    """Return the place of a thread's first word: two features of one token, so transposed if the tile is swapped."""
+    lane, swapped = ptx.thread_index() & 31, s.swapped != 0
+    token, feature = lane >> 2, 2 * (lane & 3)
+    return _cursor(
+        matrix, stride, gl.where(swapped, feature, token), gl.where(swapped, token, feature), region, s, swapped
+    )
 
 
 @jit
-def _load_words(cursor, column):
-    upper, lower = cursor.address + 2 * column, cursor.address + 2 * column + 8 * cursor.row_bytes
+def _transposed_if(words, swapped):
+    upper, lower = words
+    return gl.where(swapped, ptx.movmatrix_trans(upper), upper), gl.where(swapped, ptx.movmatrix_trans(lower), lower)
+
+
+@jit
+def _load_words(cursor, column, s):
+    upper = cursor.address + column * cursor.column_bytes
     upper_word = gl.load(upper.to(WORD_POINTER), column < cursor.room, 0)
-    return upper_word, gl.load(lower.to(WORD_POINTER), column < cursor.lower_room, 0)
+    lower_word = gl.load((upper + 8 * cursor.row_bytes).to(WORD_POINTER), column < cursor.lower_room, 0)
+    return _transposed_if((upper_word, lower_word), s.swapped != 0)
 
 
 @jit
 def sum_splits(partials, width, region, result, s, CHUNKS: gl.constexpr):
-    """Add up the cluster's accumulators in the order of their ranks, and store the sum. The tile is not swapped.
+    """Add up the cluster's accumulators in the order of their ranks, and store the sum.
 
     Each CTA sums every SPLITS-th 8 columns, which all put into its shared memory at `partials`.
     """
@@ -191,9 +165,11 @@ def sum_splits(partials, width, region, result, s, CHUNKS: gl.constexpr):
             values = accumulator.read(chunk)
             for i in gl.static_range(4):
                 at = mine + ((4 * chunk + i) // SPLITS * SPLITS + rank) * slot
-                ptx_cluster.st_shared_cluster_v4(
-                    ptx_cluster.mapa(at, (4 * chunk + i) % SPLITS), values[4 * i : 4 * i + 4]
-                )
+                if (4 * chunk + i) % SPLITS == rank:  # the cluster's path is slow even to a CTA's own memory
+                    ptx.st_shared_v4(at, values[4 * i : 4 * i + 4], True)
+                elif chunk * CHUNK + 8 * i < width:
+                    there = ptx_cluster.mapa(at, (4 * chunk + i) % SPLITS)
+                    ptx_cluster.st_shared_cluster_v4(there, values[4 * i : 4 * i + 4])
     ptx_cluster.sync_cluster(False)
     for column in range(8 * rank, width, 8 * SPLITS):
         sums = (gl.to_tensor(0.0),) * 4
@@ -201,10 +177,11 @@ def sum_splits(partials, width, region, result, s, CHUNKS: gl.constexpr):
             more = ptx_gemm.ld_shared_f32x4(mine + ((column >> 3) - rank + split) * slot)
             sums = (sums[0] + more[0], sums[1] + more[1], sums[2] + more[2], sums[3] + more[3])
         if result.bias is not None:
-            sums = _add(sums, _load_words(_word_cursor(result.bias, 0, region, s), column), DTYPE)
+            sums = _add(sums, _load_words(_word_cursor(result.bias, 0, region, s), column, s), DTYPE)
         if result.residual is not None:
             residual_at = _word_cursor(result.residual, result.residual_stride, region, s)
-            sums = _add(sums, _load_words(residual_at, column), DTYPE)
-        upper, lower = _pack(sums, DTYPE)
-        ptx.st_global(cursor.address + 2 * column, (upper,), column < cursor.room)
-        ptx.st_global(cursor.address + 2 * column + 8 * cursor.row_bytes, (lower,), column < cursor.lower_room)
+            sums = _add(sums, _load_words(residual_at, column, s), DTYPE)
+        upper, lower = _transposed_if(_pack(sums, DTYPE), s.swapped != 0)
+        target = cursor.address + column * cursor.column_bytes
+        ptx.st_global(target, (upper,), column < cursor.room)
+        ptx.st_global(target + 8 * cursor.row_bytes, (lower,), column < cursor.lower_room)

@@ -41,7 +41,21 @@ def advance(stage, phase, s):
 
 
 @jit
+def release_after_reading(stage):
+    """Give back a stage that the warp has read with its own loads, for which an arrival would not wait."""
+    ptx.fence_proxy_async()
+    ptx.mbarrier_arrive(empty(stage))
+
+
+@jit
 def step_range(s):
     """Return this CTA's first step along K, and how many it takes."""
     first = ptx_cluster.rank() * s.steps // gl.num_ctas()
     return first, (ptx_cluster.rank() + 1) * s.steps // gl.num_ctas() - first
+
+
+@jit
+def producer_index():
+    """Count through the four producer warps' threads, a lane at a time, so that a few boxes go to different warps."""
+    thread = ptx.thread_index()
+    return (thread & 31) * 4 + (thread >> 5 & 3)

@@ -4,7 +4,7 @@
 A box's size is a power of two, so the tile's rows come 64 at a time, and its columns 32 and then 8 at a time.
 """
 
-from floorline.kernels.gemm.hopper import pipeline
+from floorline.kernels.gemm.hopper import addends, pipeline
 from floorline.kernels.gemm.hopper.pipeline import ROW_BYTES
 from floorline.kernels.gemm.hopper.schedule import work_at
 from floorline.kernels.parts import ptx, ptx_cluster, ptx_gemm
@@ -20,35 +20,30 @@ def tensor_map(INDEX: gl.constexpr):
 
 
 @jit
-def _prefetch_residual(result, work, s):
-    """Ask L2 for a tile's residual, a token at a time. From DRAM, the epilogue's short pieces would come slowly."""
-    row_end, column_end = gl.minimum(work.row + s.tile_rows, s.rows), gl.minimum(work.column + work.width, s.columns)
-    swapped = s.swapped != 0
-    token, token_end = gl.where(swapped, work.column, work.first_new_row), gl.where(swapped, column_end, row_end)
-    feature, feature_end = gl.where(swapped, work.first_new_row, work.column), gl.where(swapped, row_end, column_end)
-    for first in range(token, token_end, 32 * WARPS):
-        mine = first + ptx.thread_index() % (32 * WARPS)
-        source = result.residual + mine.to(gl.int64) * result.residual_stride + feature
-        ptx_gemm.prefetch_bulk(source, 2 * (feature_end - feature), (mine < token_end) & (feature < feature_end))
-
-
-@jit
 def produce(result, s):
+    HAS_RESIDUAL: gl.constexpr = result.residual is not None and gl.num_ctas() == 1
     thread, row_boxes = ptx.thread_index(), s.tile_rows >> 6
-    box = (thread & 31) * WARPS + (thread >> 5) % WARPS - row_boxes  # below 0 for the rows' boxes
-    first, steps = pipeline.step_range(s)
-    k, stride = 64 * first, 64
-    stage, phase = 0, 1  # waiting on the phase before a barrier's first passes at once
+    worker = pipeline.producer_index()
+    box = worker - row_boxes  # below 0 for the rows' boxes
+    stage, phase, backwards = 0, 1, False  # waiting on the phase before a barrier's first passes at once
     if gl.num_ctas() > 1:
         ptx_cluster.cluster_arrive(True)
-    for index in range(gl.program_id(0), s.count, gl.num_programs(0)):
+    index = gl.program_id(0)
+    start = index
+    gl.assume(index < s.count)
+    while index < s.count:
         work = work_at(index, s)
-        offset = gl.where(box < 0, 64 * (box + row_boxes), 8 * box + 24 * gl.minimum(box, work.width >> 5))
+        first, steps = pipeline.step_range(s)
+        k, stride = 64 * gl.where(backwards, s.steps - 1 - first, first), gl.where(backwards, -64, 64)
+        offset = gl.where(box < 0, 64 * worker, 8 * box + 24 * gl.minimum(box, work.width >> 5))
         source = gl.where(box < 0, tensor_map(0), gl.where(box < work.width >> 5, tensor_map(1), tensor_map(2)))
         row, wanted = gl.where(box < 0, work.row, work.column) + offset, (box < 0) | (offset < work.width)
         address = pipeline.stage_address(0, s) + ROW_BYTES * (offset + gl.where(box < 0, 0, s.tile_rows))
-        size = gl.where(box + row_boxes == 0, ROW_BYTES * (s.tile_rows + work.width), 0)
-        griddep_wait()
+        size = gl.where(worker == 0, ROW_BYTES * (s.tile_rows + work.width), 0)
+        if index == start:
+            ptx.sync_cta()  # the consumers have initialised the barriers meanwhile
+            griddep_wait()
+        gl.assume(steps > 0)
         for step in range(steps):
             later, later_phase = pipeline.advance(stage, phase, s)
             if step & 1 < s.bursts:  # DRAM is 3% faster if two steps, and so 256 bytes of a row, are asked for at once
@@ -57,10 +52,13 @@ def produce(result, s):
             full, target = pipeline.full(stage), address + stage * pipeline.stage_bytes(s)
             ptx_cluster.mbarrier_expect_tx(full, size, (thread & 31) == 0)
             ptx_cluster.tma_load(target, source, row, k, full, wanted)
-            if result.residual is not None and gl.num_ctas() == 1 and step == steps // 2:
-                _prefetch_residual(result, work, s)
+            if HAS_RESIDUAL and step == steps >> 1:
+                addends.prefetch_residual(tensor_map(3), work, s)
             k, stage, phase = k + stride, later, later_phase
-        k, stride = k - stride, -stride  # the next wave goes backwards, and starts with what is freshest in L2
+        if HAS_RESIDUAL:
+            stage, phase = addends.load_residual(tensor_map(3), work, stage, phase, s)
+        backwards ^= index < s.whole  # so the next wave starts with what is freshest in L2
+        index += gl.num_programs(0)
     griddep_launch_dependents()
     if gl.num_ctas() > 1:
         ptx_cluster.cluster_wait()

@@ -15,6 +15,7 @@ from floorline.kernels.gemm.tiling import DEPTH, last_wave
 from floorline.kernels.planning import ceil_div
 
 BAND_TOKENS = 2048  # a wave then covers about as many features
+LAG = 2  # a warpgroup takes about as long to store its rows as to do this many steps alone
 
 
 class Schedule(NamedTuple):
@@ -28,6 +29,7 @@ class Schedule(NamedTuple):
     stages: Any
     swapped: Any
     bursts: Any  # 1 to load two steps at a time
+    lag: Any  # steps that the second warpgroup holds back, to do them while the first stores
     count: Any  # of whole tiles and parts
     whole: Any  # tiles in whole waves
     late: Any  # tiles after those, whose columns are cut into parts
@@ -54,22 +56,24 @@ def _with_reciprocal(divisor: int) -> tuple[int, int]:
 
 
 def schedule(problem: Problem, plan: Plan) -> Schedule:
-    m, n = problem.length, problem.n
+    m, n, steps = problem.length, problem.n, ceil_div(problem.k, DEPTH)
     tokens, features = (plan.columns, plan.rows) if plan.swapped else (plan.rows, plan.columns)
     token_tiles, feature_tiles = ceil_div(m, tokens), ceil_div(n, features)
     tiles = token_tiles * feature_tiles
     late, part_columns = last_wave(tiles, tiles if plan.splits > 1 else plan.programs, plan.columns)
+    parts = ceil_div(plan.columns, part_columns)
     height = ceil_div(token_tiles, max(1, round(m / BAND_TOKENS)))
     height = min(token_tiles, height + height % 2)  # even, so that a pair of SMs keeps to one tile of weights
     if 2 * n < m and feature_tiles <= 4:  # the tokens are what comes from DRAM, so neighbours share those
         height = 1
     last_band = (token_tiles - 1) // height
+    # With fewer steps than stages, the first warpgroup could end a second tile while the other still waits in one.
+    lags = plan.rows > 64 and steps >= plan.stages * plan.splits
     return Schedule(
         *((n, m) if plan.swapped else (m, n)),
-        *(ceil_div(problem.k, DEPTH), plan.rows, plan.columns, plan.stages, int(plan.swapped)),
-        int(min(m, n) <= 256 and plan.stages > 3),
-        *(tiles - late + late * ceil_div(plan.columns, part_columns), tiles - late),
-        *(*_with_reciprocal(max(late, 1)), part_columns),
+        *(steps, plan.rows, plan.columns, plan.stages, int(plan.swapped)),
+        *(int(min(m, n) <= 256 and plan.stages > 3), min(LAG, plan.stages - 1) if lags else 0),
+        *(tiles - late + late * parts, tiles - late, *_with_reciprocal(max(late, 1)), part_columns),
         *(*_with_reciprocal(height * feature_tiles), *_with_reciprocal(height)),
         *(last_band, *_with_reciprocal(token_tiles - last_band * height)),
     )
@@ -78,21 +82,27 @@ def schedule(problem: Problem, plan: Plan) -> Schedule:
 @triton.jit
 def _divmod(a, b, by_b):
     """Divide by a reciprocal, which gives the quotient or one less. A real division holds up the first load."""
-    quotient = (a.to(tl.uint32).to(tl.uint64) * by_b.to(tl.uint32).to(tl.uint64) >> 31).to(tl.int32)
+    quotient = tl.umulhi(a.to(tl.uint32) << 1, by_b.to(tl.uint32)).to(tl.int32)
     rest = a - quotient * b
     return tl.where(rest < b, quotient, quotient + 1), tl.where(rest < b, rest, rest - b)
 
 
 @triton.jit
 def work_at(index, s):
-    part, late_tile = _divmod(tl.maximum(index - s.whole, 0), s.late, s.by_late)
-    band, within = _divmod(tl.minimum(index, s.whole) + late_tile, s.band_tiles, s.by_band_tiles)
+    part, late_tile = 0 * index, 0 * index
+    if index >= s.whole:  # these branches keep a short call's divisions to one
+        part, late_tile = _divmod(index - s.whole, s.late, s.by_late)
+    band, within = 0 * index, tl.minimum(index, s.whole) + late_tile
+    if s.last_band > 0:
+        band, within = _divmod(within, s.band_tiles, s.by_band_tiles)
     is_last = band == s.last_band
     height, by_height = tl.where(is_last, s.last_height, s.height), tl.where(is_last, s.by_last_height, s.by_height)
     feature_tile, token_tile = _divmod(within, height, by_height)
     token_tile += band * s.height
-    row, skipped = tl.where(s.swapped != 0, feature_tile, token_tile) * s.tile_rows, part * s.part_columns
+    skipped = part * s.part_columns
+    row = tl.where(s.swapped != 0, feature_tile, token_tile) * s.tile_rows
     column = tl.where(s.swapped != 0, token_tile, feature_tile) * s.tile_columns + skipped
     width = tl.minimum(tl.where(index < s.whole, s.tile_columns, s.part_columns), s.tile_columns - skipped)
     width = tl.maximum(tl.minimum(width, (s.columns - column + 7) & -8), 0)
-    return Work(tl.maximum(tl.minimum(row, s.rows - s.tile_rows), 0), row, column, width)
+    first_row = tl.maximum(tl.minimum(row, s.rows - s.tile_rows), 0)
+    return Work(first_row, row, column, width)
