@@ -43,34 +43,21 @@ def _load_factors(scales, first_row, S: gl.constexpr):
 
 
 @jit
+def _dequantize_rows(words, factors, FIRST: gl.constexpr, K: gl.constexpr):
+    """Return operand A for two of a thread's rows, at the K-th k-block that `factors` covers."""
+    upper = fp4.dequantize(words[FIRST], factors[2 * FIRST + K // 2], K % 2)
+    return upper, fp4.dequantize(words[FIRST + 1], factors[2 * FIRST + 2 + K // 2], K % 2)
+
+
+@jit
 def _mma_k32(acc0, acc1, words, factors, activations, K: gl.constexpr):
     """Add 32 of K with `mma.sync`. A `wgmma` of under 64 columns takes as long as one of 64, and holds up its warp."""
-    a, sums0, sums1 = (), (), ()
-    for m in gl.static_range(4):
-        a += (fp4.dequantize(words[m], factors[2 * m + K // 2], K % 2),)
+    a, sums0, sums1 = _dequantize_rows(words, factors, 0, K) + _dequantize_rows(words, factors, 2, K), (), ()
     for j in gl.static_range(0, len(acc0), 4):
         b = ptx.ldmatrix_x4(activations, 2 * j * ptx.VECTOR, False)
         sums0 += fp4.mma_k32(acc0[j : j + 4], a[0], a[1], b)
         sums1 += fp4.mma_k32(acc1[j : j + 4], a[2], a[3], b)
     return sums0, sums1
-
-
-@jit
-def _wgmma_k32(acc0, acc1, words, factors, descriptor, K: gl.constexpr, LAST: gl.constexpr):
-    """Start adding 32 of K: the K-th that `factors` covers."""
-    a = ()
-    for m in gl.static_range(4):
-        a += (fp4.dequantize(words[m], factors[2 * m + K // 2], K % 2),)
-        if m == 1 and 2 * len(acc0) > ROOMY_HEIGHT:
-            wgmma_fence()
-            acc0 = wgmma_k32(acc0, a[0], a[1], descriptor)
-            wgmma_commit_and_wait(1)
-    wgmma_fence()
-    if 2 * len(acc0) <= ROOMY_HEIGHT:
-        acc0 = wgmma_k32(acc0, a[0], a[1], descriptor)
-    acc1 = wgmma_k32(acc1, a[2], a[3], descriptor)
-    wgmma_commit_and_wait(0 if LAST else 1)
-    return acc0, acc1
 
 
 @jit
@@ -92,9 +79,19 @@ def _step(acc0, acc1, state, scales, own, K_BLOCKS: gl.constexpr, S: gl.constexp
         if 2 * len(acc0) <= MMA_HEIGHT:
             activations = (stage + own_activations ^ k % 2 * 64) + k // 2 * S.box_bytes
             acc0, acc1 = _mma_k32(acc0, acc1, words, factors, activations, k % 4)
-        else:
+        else:  # not a function, since each that returns the accumulators adds a tenth to the time to compile
             descriptor = (stage >> 4) + (k // 2 * S.box_bytes + k % 2 * 64) // 16
-            acc0, acc1 = _wgmma_k32(acc0, acc1, words, factors, descriptor, k % 4, k + 1 == K_BLOCKS)
+            a0 = _dequantize_rows(words, factors, 0, k % 4)
+            if 2 * len(acc0) > ROOMY_HEIGHT:
+                wgmma_fence()
+                acc0 = wgmma_k32(acc0, a0[0], a0[1], descriptor)
+                wgmma_commit_and_wait(1)
+            a1 = _dequantize_rows(words, factors, 2, k % 4)
+            wgmma_fence()
+            if 2 * len(acc0) <= ROOMY_HEIGHT:
+                acc0 = wgmma_k32(acc0, a0[0], a0[1], descriptor)
+            acc1 = wgmma_k32(acc1, a1[0], a1[1], descriptor)
+            wgmma_commit_and_wait(0 if k + 1 == K_BLOCKS else 1)
     if 2 * len(acc0) <= MMA_HEIGHT:  # or the arrival overtakes the last `ldmatrix`, and then so can TMA
         ptx.fence_proxy_async()
     ptx.mbarrier_arrive(empty_barrier(state, S))
@@ -141,28 +138,9 @@ def _pass_over(state, S: gl.constexpr):
 
 
 @constexpr_function
-def _lower_half(heights: int) -> int:
-    """Keep the lower half of the bits that are set."""
-    bits = [1 << i for i in range(heights.bit_length()) if heights >> i & 1]
-    return sum(bits[: len(bits) // 2])
-
-
-@constexpr_function
-def _tallest(heights: int) -> int:
-    return 8 * (heights.bit_length() - 1)
-
-
-@jit
-def _fitting_mainloop(state, slot, rows, HEIGHTS: gl.constexpr, S: gl.constexpr):
-    """Run the lowest mainloop that holds the rows."""
-    LOWER: gl.constexpr = _lower_half(HEIGHTS)
-    if LOWER == 0:
-        acc0, acc1, state = _mainloop(state, slot, _tallest(HEIGHTS), S)
-    elif rows <= _tallest(LOWER):
-        acc0, acc1, state = _fitting_mainloop(state, slot, rows, LOWER, S)
-    else:
-        acc0, acc1, state = _fitting_mainloop(state, slot, rows, HEIGHTS - LOWER, S)
-    return acc0, acc1, state
+def _next_lower(heights: int, height: int) -> int:
+    """Return the tallest of `heights` below this one, or 0."""
+    return 8 * max((heights % (1 << height // 8)).bit_length() - 1, 0)
 
 
 @jit
@@ -176,7 +154,11 @@ def consume(params, S: gl.constexpr):
             first_row = tile * S.segment_rows + (ptx.warp_index() >> 2) * (128 // S.segments)
             if S.consumer_warps == 4 or first_row < params.n:
                 biases = load_biases(params, work.expert, tile, S)
-                acc0, acc1, state = _fitting_mainloop(state, slot, work.rows, S.heights, S)
+                acc0, acc1 = _zeros(S.rows // 2), _zeros(S.rows // 2)
+                for height in gl.static_range(8, S.rows + 1, 8):  # the lowest that holds the rows
+                    if S.heights >> height // 8 & 1:  # noqa: SIM102
+                        if (work.rows > _next_lower(S.heights, height)) & (work.rows <= height):
+                            acc0, acc1, state = _mainloop(state, slot, height, S)
                 store_tile(params, acc0, acc1, biases, work, tile, S)
             else:
                 state = _pass_over(state, S)
