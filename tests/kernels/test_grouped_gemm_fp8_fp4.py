@@ -15,6 +15,7 @@ from floorline.kernels.formats.experts import apply_scales
 from floorline.kernels.formats.numbers import decode_e2m1
 from floorline.kernels.grouped_gemm_fp8_fp4 import op, reference
 from floorline.kernels.grouped_gemm_fp8_fp4 import plan as planner
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.skinny.config import configure
 from floorline.kernels.grouped_gemm_fp8_fp4.spec import BUILTINS, GROUPED_GEMM, routed_rows, sizes
 from floorline.kernels.runtime.plan_choice import device_info
 from floorline.kernels.runtime.planned_call import record_calls
@@ -128,7 +129,7 @@ def test_wild_offsets_stay_inside_the_buffers(offsets, plan):
 )
 def test_rows_that_no_expert_owns_get_zeros(plan):
     """N exceeds K, since the Gluon kernel clears K columns at a time."""
-    n, k = (1240, K) if DEVICE.type == "cuda" else (24, 32)
+    n, k = (1424, K) if DEVICE.type == "cuda" else (24, 32)
     inputs, draw = with_counts([30, 20, 20], n, k), random.Random(0)
     drawn = [sorted(draw.randint(0, 70) for _ in range(4)) for _ in range(20 if DEVICE.type == "cuda" else 1)]
     for offsets in ([0, 0, 0, 0], [0, 9, 9, 69], [1, 5, 64, 70], [0, 11, 0, 0], [50, 60, 3, 8], *drawn):
@@ -222,6 +223,38 @@ def test_the_gluon_kernel_gets_only_what_it_can_take():
         assert implementation(**changes) == "hopper"
     for changes in ({"device": A100}, {"dense": False}, {"k": 0}, {"n": 0}, {"n": 260}, {"experts": 1025}):
         assert implementation(**changes) == "triton"
+
+
+def test_the_skinny_kernel_gets_short_calls_of_few_aligned_rows():
+    def plan(**changes):
+        problem = {"length": 128, "experts": 32, "n": 2880, "k": 2880, "group": 32, "dense": True} | changes
+        return planner.default(planner.Problem(**problem), H100)
+
+    down, up = {"experts": 384, "n": 5120, "k": 2304}, {"experts": 384, "n": 4608, "k": 5120}
+    for changes in ({}, {"length": 1}, {"n": 5760}, down | {"k": 288, "length": 192}):
+        assert plan(**changes).skinny and plan(**changes).programs == 2 * H100.multiprocessors
+    for changes in (down, up):
+        assert plan(**changes, length=6).skinny and plan(**changes, length=6).programs == H100.multiprocessors
+        assert not plan(**changes, length=36).skinny
+    for changes in ({"length": 129}, {"aligned": False}, {"n": 2888}, {"k": 2592}, {"experts": 384}):
+        assert plan(**changes).programs and not plan(**changes).skinny
+
+
+def test_a_skinny_kernels_warps_cover_k_and_its_stages_fit():
+    for k in range(32, planner.MAX_SKINNY_K + 1, 32):
+        plan = planner.candidates(planner.Problem(1, 8, 48, k, 32, True), H100)[0]
+        config, ctas = configure(8, 48, k, 32, plan), plan.programs // H100.multiprocessors
+        assert plan.skinny and config.splits * config.chunks * planner.CHUNK >= k
+        assert 3 <= config.stages <= 8 and ctas * (config.smem_bytes + 1024) <= 228 * 1024
+        assert config.full + 8 * config.stages <= config.smem_bytes // 128 * 128 - 128
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [32, 288, 384, 672, 2304, 2880, 3072, 5120, 7168])
+def test_the_skinny_kernel_at_every_split_of_k(k):
+    draw, group = random.Random(k), 32 if k % 128 else 128
+    plan = planner.candidates(planner.Problem(1, 70, 1040, k, group, True), device_info(DEVICE))[0]
+    check(with_counts([draw.randint(0, 18) for _ in range(70)], 1040, k, group), plan)
 
 
 @pytest.mark.parametrize(("k", "tested"), [(288, 288), (8224, 1312)])

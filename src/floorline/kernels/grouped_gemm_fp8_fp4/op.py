@@ -42,7 +42,7 @@ def grouped_gemm_fp8_fp4(
         offsets: [E + 1] int32, rising, on the same device. They are clamped to 0..M. A row that no expert owns is
             padding: it may hold NaN, and gives zeros. One that several own gets either's result, or NaN.
         out: [M, N] bf16, to write into.
-        workspace: uint8 scratch memory, in place of allocating it. The `hopper` kernel needs about 2 M K bytes.
+        workspace: uint8 scratch memory, in place of allocating it. The `hopper` kernels need up to 2 M K + 128 bytes.
 
     Rows must be contiguous and may have any stride. The `hopper` kernel needs contiguous weights and scales, up to
     1024 experts, and N divisible by 8. It is exact for weight scales from 2^-60 to 2^64 and activations below 2^63;
@@ -79,7 +79,8 @@ def _problem(args: plan.Args) -> plan.Problem:
     weights = (args.w, args.w_scale)
     dense = all(not meta.misalignment and meta.strides == contiguous_strides(meta.shape) for meta in weights)
     dense &= not args.out.misalignment and args.out.strides[0] % 8 == 0 and args.out.strides[0] < 2**28
-    return plan.Problem(m, experts, n, k, k // args.a_scale.shape[1] if k else plan.WEIGHT_GROUP, dense)
+    group = k // args.a_scale.shape[1] if k else plan.WEIGHT_GROUP
+    return plan.Problem(m, experts, n, k, group, dense, not args.a.misalignment and args.a.strides[0] % 16 == 0)
 
 
 def _selftest(device: torch.device, k: int = 1312) -> Callable[[], Tensor]:

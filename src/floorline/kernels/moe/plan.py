@@ -121,7 +121,7 @@ def portable(problem: Problem, device: Device) -> Plan:
 
 
 def candidates(problem: Problem, device: Device) -> list[Plan]:
-    plans = [Plan(**vars(plan)) for plan in grouped.candidates(problem.gate_up, device)]
+    plans = [Plan(**vars(plan)) for plan in grouped.tiled_candidates(problem.gate_up, device)]
     return [DIRECT, *plans] if plans[0].programs and max(problem.width, problem.inner) <= MAX_DIRECT_SIZE else plans
 
 
@@ -137,7 +137,7 @@ def _direct_is_faster(problem: Problem) -> bool:
 def default(problem: Problem, device: Device) -> Plan:
     if DIRECT in candidates(problem, device) and _direct_is_faster(problem):
         return DIRECT
-    return Plan(**vars(grouped.default(problem.gate_up, device)))
+    return Plan(**vars(grouped.tiled_default(problem.gate_up, device)))
 
 
 def workspace_bytes(problem: Problem, plan: Plan) -> int:

@@ -1,8 +1,9 @@
 # mypy: allow-untyped-defs
-"""A kernel that widens the activations to bf16, which is exact, and the GEMM, which starts beside it."""
+"""The skinny GEMM alone, or a kernel that widens the activations to bf16 and the tiled GEMM, which starts beside it."""
 
-from floorline.kernels.grouped_gemm_fp8_fp4.hopper.fp4 import BIAS, to_operand
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.fp4 import activation_factor, to_operand
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper.gemm import Lines, Tensors, gemm_launch
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.skinny.kernel import skinny_launch
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import LINE, Args, Plan, Problem
 from floorline.kernels.grouped_gemm_fp8_fp4.tile_scheduler import surely_owned
 from floorline.kernels.planning import ceil_div
@@ -47,8 +48,7 @@ def grouped_widen_kernel(
         N, out_stride = N // 8 * 8, out_stride // 8 * 8  # shows the 16-byte alignment
         for i in range(gl.cdiv(N, K)):
             gl.store(out + row * out_stride + (i * K + k), 0.0, (row < M) & (k < K) & (i * K + k < N))
-    exponents = exponents.to(gl.int32) + BIAS
-    factors = gl.where(exponents < 255, exponents << 23, 0x7FC00000).to(gl.float32, bitcast=True)
+    factors = activation_factor(exponents.to(gl.int32))
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
     values = gl.convert_layout(to_operand(codes.to(gl.float32) * factors), STORED)
     row, k = _coordinates(K, STORED)
@@ -60,6 +60,8 @@ def grouped_widen_kernel(
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     if not problem.length:
         return []
+    if plan.skinny:
+        return [skinny_launch(problem, plan, args)]
     tensors = (args.a, args.a_scale, args.workspace, args.offsets, args.out)
     strides = (args.a.strides[0], args.a_scale.strides[0], args.out.strides[0])
     lines = Lines(a=0, counter=ceil_div(2 * problem.length * problem.k, LINE))

@@ -36,6 +36,12 @@ def to_factors(scales):
 
 
 @jit
+def activation_factor(scale):
+    """Turn an int32 that holds a ue8m0 scale into an fp32 factor with the `GAIN`. One that is too large becomes NaN."""
+    return gl.where(scale + BIAS < 255, (scale + BIAS) << 23, 0x7FC00000).to(gl.float32, bitcast=True)
+
+
+@jit
 def dequantize(word, factors, HALF: gl.constexpr):
     """Return a word's four pairs, times the factor in the low or the high HALF of `factors`, in 15 instructions."""
     SPLIT: gl.constexpr = "{other, h}" if HALF else "{h, other}"

@@ -1,0 +1,1 @@
+"""The Gluon GEMM for a few rows an expert."""
