@@ -197,6 +197,7 @@ def test_sparse_mla_prefill(plan):
     portable_split=dataclasses.replace(PORTABLE_MLA, splits=3),
     hopper=HOPPER_MLA,
     hopper_split=dataclasses.replace(HOPPER_MLA, splits=3),
+    hopper_persistent=dataclasses.replace(HOPPER_MLA, persistent=True),
 )
 def test_mixed_mla_decode(plan):
     for _, scale, _ in BF16:

@@ -19,7 +19,8 @@ from floorline.kernels.runtime.plan_choice import device_info
 from floorline.kernels.runtime.planned_call import record_calls
 from floorline.kernels.sparse_mla import plan
 
-IMPLEMENTATIONS = ["triton", *(["hopper"] if device_info(DEVICE).sm == (9, 0) else [])]
+# "persistent" is "hopper" with the plan of a large batch, which small cases would not get.
+IMPLEMENTATIONS = ["triton", *(["hopper", "persistent"] if device_info(DEVICE).sm == (9, 0) else [])]
 each_kernel = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 # NumPy remarks on the infinities and NaN that the interpreter is given on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -32,6 +33,10 @@ def op_of(arguments):
 
 def run(arguments, implementation, **changes):
     """Call the op, with `changes` made to its plan."""
+    if implementation == "persistent":
+        implementation, changes = "hopper", {"heads": plan.TILE, "splits": 1, "persistent": True}
+    elif changes:
+        changes["persistent"] = False
     with ops.use(implementation):
         chosen = record_calls(op_of(arguments), dry=True)[0].plan
         with kernel(chosen and dataclasses.replace(chosen, **changes)) if changes else ops.use(implementation):

@@ -46,6 +46,7 @@ class PagedCache(NamedTuple):
 # Kernel parameters that are not specialised on.
 PREFILL_VARYING = IndexList._fields
 DECODE_VARYING = [f"{name}{bits}" for name in IndexList._fields + PagedCache._fields if name != "base" for bits in "84"]
+DIVISOR_VARYING = ["multiplier8", "shift8", "multiplier4", "shift4"]
 
 
 @triton.jit

@@ -165,9 +165,10 @@ def _selftest(packed: bool, device: torch.device) -> Callable[[], Tensor]:
     """Build a call with more rows than SMs, ragged heads, lengths from 0 up, and indices out of range both ways."""
     generator = torch.Generator(device).manual_seed(0)
     normal = functools.partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
-    q, kv = normal(150, 24, HEAD_DIM), normal(4, 64, HEAD_DIM)
+    # 660 rows are whole waves of an H100's decode, so that no second kernel is compiled for a rest.
+    q, kv = normal(60, 40, HEAD_DIM).repeat(11, 1, 1), normal(4, 64, HEAD_DIM)
     indices = torch.randint(-9, 265, (len(q), 300), generator=generator, device=device, dtype=torch.int32)
-    length = 2 * torch.arange(len(q), device=device, dtype=torch.int32)
+    length = torch.arange(len(q), device=device, dtype=torch.int32) // 2
     if not packed:
         return lambda: sparse_mla_prefill(q, kv.flatten(0, 1), indices, length=length)
     caches = pack_mla_kv(kv, "fp8"), pack_mla_kv(kv, "fp4")

@@ -28,6 +28,8 @@ STEP_US = {16: 1.4, 32: 1.7, 64: 2.1}
 WAVE_US = {16: 4.8, 32: 5.5, 64: 7.6}
 MERGE_US = 0.6
 LAUNCH_US = 2.0
+# The persistent kernel starts once, and a row's ends overlap its neighbours. Fitted on an H200, at ten steps a row.
+PERSISTENT_START_US, PERSISTENT_ROW_US, PERSISTENT_STEP_US = 7.0, 1.5, 1.87
 
 
 class PrefillArgs(Arguments[T]):
@@ -79,6 +81,7 @@ class Plan:
     keys: int  # in a step
     splits: int
     programs: int = 0  # CTAs of the hopper kernels that run at once
+    persistent: bool = False  # decode runs on prefill's consumers, which take 64 heads and no splits
 
 
 def head_tiles(problem: Problem, plan: Plan) -> int:
@@ -125,7 +128,10 @@ def _wave_rows(problem: Problem, plan: Plan) -> int:
 
 def _estimate_us(problem: Problem, plan: Plan, rows: int) -> float:
     steps, merging = ceil_div(problem.keys // TILE, cluster_size(plan)), MERGE_US if plan.splits > 1 else 0.0
-    return ceil_div(rows, _wave_rows(problem, plan)) * (WAVE_US[plan.heads] + STEP_US[plan.heads] * steps + merging)
+    waves = ceil_div(rows, _wave_rows(problem, plan))
+    if plan.persistent:
+        return PERSISTENT_START_US + waves * (PERSISTENT_ROW_US + PERSISTENT_STEP_US * steps)
+    return waves * (WAVE_US[plan.heads] + STEP_US[plan.heads] * steps + merging)
 
 
 def _decode_plans(programs: int) -> list[Plan]:
@@ -136,7 +142,8 @@ def decode_parts(problem: Problem, plan: Plan) -> list[tuple[Plan, range]]:
     """Return the launches of a hopper decode. A last wave that would leave many SMs idle is cut more finely."""
     rest = problem.length % _wave_rows(problem, plan)
     finer = min(_decode_plans(plan.programs), key=lambda each: _estimate_us(problem, each, rest))
-    if rest == problem.length or _estimate_us(problem, finer, rest) + LAUNCH_US >= _estimate_us(problem, plan, rest):
+    last_wave_us = _estimate_us(problem, plan, rest) - _estimate_us(problem, plan, 0)
+    if rest == problem.length or _estimate_us(problem, finer, rest) + LAUNCH_US >= last_wave_us:
         return [(plan, range(problem.length))]
     return [(plan, range(problem.length - rest)), (finer, range(problem.length - rest, problem.length))]
 
@@ -151,7 +158,10 @@ def candidates(problem: Problem, device: Device) -> list[Plan]:
     def total_us(plan: Plan) -> float:
         return sum(LAUNCH_US + _estimate_us(problem, each, len(rows)) for each, rows in decode_parts(problem, plan))
 
-    return sorted(_decode_plans(device.multiprocessors), key=total_us)[:3]
+    plans = _decode_plans(device.multiprocessors)
+    if problem.heads > TILE // 2:
+        plans.append(Plan("hopper", TILE, TILE, 1, device.multiprocessors, persistent=True))
+    return sorted(plans, key=total_us)[:3]
 
 
 def default(problem: Problem, device: Device) -> Plan:

@@ -8,6 +8,7 @@ less. A row's steps may be split among a cluster, which merges through distribut
 As in `parts/ptx.py`, a scalar is a thread's own, and a tile is a tuple of them.
 
     barrier       arrives                                                            waits
+    STARTED       in an eager start, QK's first warp, having set up the mbarriers    feeder
     full[stage]   the copies of the step's tokens                                    QK
     Q_READY       PV, having stored Q                                                QK
     SCORES_FULL   QK, having stored a step's scores and scales                       feeder
@@ -25,10 +26,11 @@ from floorline.kernels.sparse_mla.hopper.decode.feeder import PerHead, run_feede
 from floorline.kernels.sparse_mla.hopper.decode.gather import Sources, fetch_first_indices, prefetch_lists
 from floorline.kernels.sparse_mla.hopper.decode.pv import run_pv
 from floorline.kernels.sparse_mla.hopper.decode.qk import run_qk, store_q
-from floorline.kernels.sparse_mla.hopper.decode.registers import st_shared
-from floorline.kernels.sparse_mla.hopper.decode.storage import KEYS
+from floorline.kernels.sparse_mla.hopper.decode.storage import KEYS, STARTED
+from floorline.kernels.sparse_mla.hopper.registers import st_shared
 from floorline.kernels.sparse_mla.indices import (
     DECODE_VARYING,
+    DIVISOR_VARYING,
     IndexList,
     PagedCache,
     Queries,
@@ -36,7 +38,7 @@ from floorline.kernels.sparse_mla.indices import (
     step_range,
 )
 
-_VARYING = [*DECODE_VARYING, *PerHead._fields, "first_row", "heads", "multiplier8", "shift8", "multiplier4", "shift4"]
+_VARYING = [*DECODE_VARYING, *DIVISOR_VARYING, *PerHead._fields, "first_row", "heads"]
 
 
 @constexpr_function
@@ -68,6 +70,90 @@ def _init_barriers(smem, C: gl.constexpr):
         ptx_cluster.fence_mbarrier_init()
 
 
+@jit
+def _join_cluster(C: gl.constexpr):
+    if C.splits > 1:
+        ptx_cluster.cluster_arrive(True)
+
+
+@jit
+def _own_steps(lists, row, C: gl.constexpr):
+    """Return the row's lengths, this CTA's first step, and the one after its last."""
+    lengths = load_lengths(lists, row)
+    first, end = step_range(lists, lengths, ptx_cluster.rank(), C.splits, KEYS)
+    return lengths, first, end
+
+
+@jit
+def _start_together(row, lists, caches, divisors, queries, out, out_stride, heads, scale, per_head, C: gl.constexpr):
+    """Run the roles, once the first indices have been asked for and the whole CTA has met."""
+    smem, thread, warp = ptx.shared_base(), ptx.thread_index(), ptx.warp_index()
+    if warp >> 2 == 2:
+        prefetch_lists(lists, row, thread & 127)
+    if thread == 0:
+        _init_barriers(smem, C)
+    if C.splits > 1:
+        ptx.sync_warp()
+    _join_cluster(C)
+    lengths, first, end = _own_steps(lists, row, C)
+    sources = Sources(row, lists, lengths, caches, divisors)
+    if warp >> 2 == 2:
+        fetch_first_indices(sources, first, smem, thread & 127, C)
+    ptx.sync_cta()
+    if C.scorers > 1 and warp >= 20:  # Triton launches a power of two of warps
+        ptx.setmaxnreg_dec(24)
+    elif warp >= 12:
+        _set_registers("qk", C)
+        run_qk(smem, thread, (warp >> 2) - 3, lengths, first, end, C)
+    elif warp >= 8:
+        _set_registers("feeder", C)
+        run_feeder(sources, scale, per_head, smem, thread & 127, first, end, C)
+    else:
+        _set_registers("pv", C)
+        head = thread & C.heads - 1
+        sink_score = load_sink(per_head, gl.program_id(1) * C.heads + head)
+        store_q(queries, row, heads, smem, thread, C)
+        st_shared(smem + 4 * head, C.sinks, (sink_score,))
+        run_pv(out + row.to(gl.int64) * out_stride, heads, smem, thread, warp, lengths, first, end, C)
+
+
+@jit
+def _start_eagerly(row, lists, caches, divisors, queries, out, out_stride, heads, scale, per_head, C: gl.constexpr):
+    """Run the roles, each of which starts its loads before any barrier."""
+    smem, thread, warp = ptx.shared_base(), ptx.thread_index(), ptx.warp_index()
+    if warp >> 2 == 2:
+        prefetch_lists(lists, row, thread & 127)
+        lengths, first, end = _own_steps(lists, row, C)
+        sources = Sources(row, lists, lengths, caches, divisors)
+        fetch_first_indices(sources, first, smem, thread & 127, C)
+        _join_cluster(C)
+        _set_registers("feeder", C)
+        ptx.named_barrier_sync(STARTED, 160)
+        run_feeder(sources, scale, per_head, smem, thread & 127, first, end, C)
+    elif warp < 8:
+        head = thread & C.heads - 1
+        sink_score = load_sink(per_head, gl.program_id(1) * C.heads + head)
+        _join_cluster(C)
+        store_q(queries, row, heads, smem, thread, C)
+        st_shared(smem + 4 * head, C.sinks, (sink_score,))
+        lengths, first, end = _own_steps(lists, row, C)
+        _set_registers("pv", C)
+        run_pv(out + row.to(gl.int64) * out_stride, heads, smem, thread, warp, lengths, first, end, C)
+    elif C.scorers > 1 and warp >= 20:
+        _join_cluster(C)
+        ptx.setmaxnreg_dec(24)
+    else:
+        if warp == 12:
+            if thread & 31 == 0:
+                _init_barriers(smem, C)
+            ptx.sync_warp()
+            ptx.named_barrier_arrive(STARTED, 160)
+        _join_cluster(C)
+        lengths, first, end = _own_steps(lists, row, C)
+        _set_registers("qk", C)
+        run_qk(smem, thread, (warp >> 2) - 3, lengths, first, end, C)
+
+
 @jit(do_not_specialize=_VARYING)
 def mla_unpack_kernel(
     first_row, indices8, stride8, topk8, tokens8, length8, length_rows8,
@@ -87,32 +173,10 @@ def mla_unpack_kernel(
     )
     per_head = PerHead(sink, sink_heads, lse, lse_stride, lse_heads)
     allocate_shared(C.size)
-    smem, row, thread, warp = ptx.shared_base(), first_row + gl.program_id(0), ptx.thread_index(), ptx.warp_index()
-    if warp >> 2 == 2:
-        prefetch_lists(lists, row, thread & 127)
-    if thread == 0:
-        _init_barriers(smem, C)
-    if C.splits > 1:
-        ptx.sync_warp()
-        ptx_cluster.cluster_arrive(True)
-    sources = Sources(row, lists, load_lengths(lists, row), caches, ((multiplier8, shift8), (multiplier4, shift4)))
-    first, end = step_range(lists, sources.lengths, ptx_cluster.rank(), C.splits, KEYS)
-    if warp >> 2 == 2:
-        fetch_first_indices(sources, first, smem, thread & 127, C)
-    ptx.sync_cta()
-    if C.scorers > 1 and warp >= 20:  # Triton launches a power of two of warps
-        ptx.setmaxnreg_dec(24)
-    elif warp >= 12:
-        _set_registers("qk", C)
-        run_qk(smem, thread, (warp >> 2) - 3, sources.lengths, first, end, C)
-    elif warp >= 8:
-        _set_registers("feeder", C)
-        run_feeder(sources, scale, per_head, smem, thread & 127, first, end, C)
+    row, queries = first_row + gl.program_id(0), Queries(q, q_stride, q_head_stride)
+    divisors = ((multiplier8, shift8), (multiplier4, shift4))
+    if C.eager:
+        _start_eagerly(row, lists, caches, divisors, queries, out, out_stride, heads, scale, per_head, C)
     else:
-        _set_registers("pv", C)
-        head = thread & C.heads - 1
-        sink_score = load_sink(per_head, gl.program_id(1) * C.heads + head)
-        store_q(Queries(q, q_stride, q_head_stride), row, heads, smem, thread, C)
-        st_shared(smem + 4 * head, C.sinks, (sink_score,))
-        run_pv(out + row.to(gl.int64) * out_stride, heads, smem, thread, warp, sources.lengths, first, end, C)
+        _start_together(row, lists, caches, divisors, queries, out, out_stride, heads, scale, per_head, C)
     exit_thread()  # before the barrier with which Triton 3.9 ends a cluster's kernel

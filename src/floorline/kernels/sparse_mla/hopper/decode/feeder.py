@@ -14,10 +14,10 @@ from floorline.kernels.parts.wgmma_softmax import RESCALE_THRESHOLD
 from floorline.kernels.runtime.gluon import gl, jit
 from floorline.kernels.sparse_mla.epilogue import finalize, natural_lse
 from floorline.kernels.sparse_mla.hopper.decode import storage
-from floorline.kernels.sparse_mla.hopper.decode.dequant import kv_descale
 from floorline.kernels.sparse_mla.hopper.decode.gather import gather
-from floorline.kernels.sparse_mla.hopper.decode.registers import fresh, ld_shared, st_async, st_shared
 from floorline.kernels.sparse_mla.hopper.decode.storage import SCORE_ROW
+from floorline.kernels.sparse_mla.hopper.dequant import kv_descale
+from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, st_async, st_shared
 
 PASS = gl.constexpr(32)  # heads whose scores the softmax holds at once
 

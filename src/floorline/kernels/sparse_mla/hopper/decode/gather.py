@@ -13,8 +13,8 @@ import triton.language as tl
 from floorline.kernels.parts import ptx
 from floorline.kernels.runtime.gluon import gl, jit
 from floorline.kernels.sparse_mla.hopper.decode import storage
-from floorline.kernels.sparse_mla.hopper.decode.registers import cp_async, fresh, ld_shared, st_shared
 from floorline.kernels.sparse_mla.hopper.decode.storage import KEYS, row_key
+from floorline.kernels.sparse_mla.hopper.registers import cp_async, fresh, ld_shared, prefetch_line, st_shared
 from floorline.kernels.sparse_mla.indices import FP4, V4, in_first_list, index_addresses, is_valid, slot_addresses
 
 ALIGN = gl.constexpr(8)  # bytes: the unit of the caches' strides
@@ -32,11 +32,9 @@ class Sources(NamedTuple):
 
 @jit
 def prefetch_lists(lists, row, thread):
-    """Fetch each list's first 1024 indices into L2 with one warpgroup, so that they do not wait for the lengths."""
+    """Fetch the start of each list into L2, eight indices a thread, so that it does not wait for the lengths."""
     for i in gl.static_range(2):
-        address = lists[i].indices + row.to(gl.int64) * lists[i].stride + 8 * thread
-        operands = [address, 8 * thread < lists[i].topk]
-        gl.inline_asm_elementwise("@$2 prefetch.global.L2 [$1]; // $0", "=r,l,b", operands, gl.int32, False, 1)
+        prefetch_line(lists[i].indices + row.to(gl.int64) * lists[i].stride + 8 * thread, 8 * thread < lists[i].topk)
 
 
 @jit

@@ -10,10 +10,10 @@ from floorline.kernels.parts.ptx_cluster import mapa
 from floorline.kernels.runtime.gluon import gl, jit
 from floorline.kernels.sparse_mla.epilogue import DIM
 from floorline.kernels.sparse_mla.hopper.decode import storage
-from floorline.kernels.sparse_mla.hopper.decode.dequant import from_bf16, from_fp4, from_fp8
-from floorline.kernels.sparse_mla.hopper.decode.registers import fresh, ld_shared, st_async, st_shared, zeros
 from floorline.kernels.sparse_mla.hopper.decode.storage import BLOCKS, KEYS, key_row
 from floorline.kernels.sparse_mla.hopper.decode.wgmma import descriptor, wgmma_wait, wgmma_wait_until, wgmma_x4
+from floorline.kernels.sparse_mla.hopper.dequant import from_bf16, from_fp4, from_fp8
+from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, st_async, st_shared, zeros
 from floorline.kernels.sparse_mla.indices import FP4, V4, V4_SCALED, in_first_list
 
 _ROWS = gl.constexpr((0, 9, 1, 8))  # of keys 2t, 2t + 1, 2t + 8 and 2t + 9, from that of the first

@@ -8,10 +8,10 @@ Dequantising pairs channel i with i + 4, so `store_q` puts Q in that order.
 from floorline.kernels.parts import ptx
 from floorline.kernels.runtime.gluon import gl, jit
 from floorline.kernels.sparse_mla.hopper.decode import storage
-from floorline.kernels.sparse_mla.hopper.decode.dequant import convert_scales, from_bf16, from_fp4, from_fp8, spread
-from floorline.kernels.sparse_mla.hopper.decode.registers import fresh, ld_shared, ld_shared_u8, st_shared
 from floorline.kernels.sparse_mla.hopper.decode.storage import BLOCKS, KEYS, SCORE_ROW
 from floorline.kernels.sparse_mla.hopper.decode.wgmma import descriptor, wgmma_wait, wgmma_wait_until, wgmma_x4
+from floorline.kernels.sparse_mla.hopper.dequant import convert_scales, from_bf16, from_fp4, from_fp8, spread
+from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, ld_shared_u8, st_shared
 from floorline.kernels.sparse_mla.indices import FP4, FP8, V4, V4_SCALED, in_first_list
 
 

@@ -11,9 +11,11 @@ from floorline.kernels.sparse_mla import plan
 KEYS = gl.constexpr(plan.TILE)
 BLOCKS = gl.constexpr(8)  # of 64 channels
 SCORE_ROW = gl.constexpr(4 * plan.TILE + 16)  # bytes; padded, so that neighbouring heads lie in different banks
-Q_READY, SCORES_FULL, SCORES_EMPTY, HANDOVER, SENT = (gl.constexpr(number) for number in range(1, 6))  # named barriers
+# Named barriers
+Q_READY, SCORES_FULL, SCORES_EMPTY, HANDOVER, SENT, STARTED = (gl.constexpr(number) for number in range(1, 7))
 SHARED_BYTES = 227 * 1024
 MAX_STAGES = 4
+EAGER = {(16, 8), (32, 8), (32, 4)}  # the heads and splits of the smallest batches, which gain by an eager start
 
 
 @constexpr_function
@@ -35,6 +37,7 @@ class Config:
     splits: int
     first: int  # the lists' formats, by the bytes of a token
     second: int
+    eager: bool  # whether each role starts its loads without waiting for the others
     scorers: int  # warpgroups that share QK's channels
     stages: int
     # In a stage, after its tokens:
@@ -64,7 +67,8 @@ def configure(heads: int, splits: int, first: int, second: int) -> Config:
     rest = [*(heads * size for size in per_head), 32 * splits, 16 + 255]  # Gluon keeps the last whole 128 bytes
     stages = min(MAX_STAGES, (SHARED_BYTES - stage - sum(rest)) // in_stage[-1])
     *offsets, size = accumulate(rest, initial=stage + stages * in_stage[-1])
-    return Config(heads, splits, first, second, scorers, stages, *[*in_stage, q, stage, *offsets, size // 128 * 128])
+    settings = heads, splits, first, second, (heads, splits) in EAGER, scorers, stages
+    return Config(*settings, *[*in_stage, q, stage, *offsets, size // 128 * 128])
 
 
 @jit

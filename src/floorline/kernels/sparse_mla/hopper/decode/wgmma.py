@@ -5,7 +5,7 @@ B has a row of 128 bytes for each head, under the swizzle of `parts/ptx.py`.
 """
 
 from floorline.kernels.runtime.gluon import constexpr_function, gl, jit
-from floorline.kernels.sparse_mla.hopper.decode.registers import repeated
+from floorline.kernels.sparse_mla.hopper.registers import repeated
 
 _DESCRIPTOR = gl.constexpr(1 << 62 | 1024 // 16 << 32 | 1 << 16)  # that swizzle, and the stride of eight rows
 

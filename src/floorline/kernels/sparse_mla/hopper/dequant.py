@@ -1,8 +1,9 @@
 # mypy: allow-untyped-defs
-"""Dequantising in registers, exactly, into wgmma's A operand.
+"""Dequantising in registers, exactly.
 
-Each function takes four values a0 to a3 and four more, b0 to b3, and returns the bf16 pairs (a0, b0) to (a3, b3). In QK
-they are eight channels of a key, and in PV four channels of two keys. `scales` is a pair too, for the a's and the b's.
+Each `from_` function makes part of wgmma's A operand. It takes four values a0 to a3 and four more, b0 to b3, and
+returns the bf16 pairs (a0, b0) to (a3, b3). In QK they are eight channels of a key, and in PV four channels of two
+keys. `scales` is a pair too, for the a's and the b's.
 """
 
 from floorline.kernels.runtime.gluon import constexpr_function, gl, jit
@@ -29,6 +30,15 @@ _FP8 = gl.constexpr(
             for j in range(2)
         )
         for i in range(2)
+    )
+    + "}"
+)
+_FP8_IN_ORDER = gl.constexpr(
+    "{ .reg .b16 a<4>, x, y; .reg .b32 s, t; mov.b32 {a0, a1}, $4; mov.b32 {a2, a3}, $5;"
+    + "".join(
+        f"cvt.rn.f16x2.e4m3x2 t, a{i}; mov.b32 {{x, y}}, t; cvt.f32.f16 s, x; cvt.f32.f16 t, y;"
+        f"prmt.b32 t, s, t, 0x7632; mul.rn.bf16x2 ${i}, t, $6;"
+        for i in range(4)
     )
     + "}"
 )
@@ -86,3 +96,20 @@ def from_fp8(a, b, scales):
 def from_bf16(words):
     """Take the a's in two words and the b's in two more."""
     return gl.inline_asm_elementwise(_BF16, "=&r,=&r,=&r,=&r,r,r,r,r", words, _PAIRS, is_pure=True, pack=1)
+
+
+@jit
+def fp4_in_order(first, second, scales):
+    """Return two words' values, each as four pairs of neighbours. Sorting the nibbles takes six instructions."""
+    TEXT: gl.constexpr = """{ .reg .b32 even, odd; shl.b32 even, $3, 4; lop3.b32 even, $2, even, 0x0f0f0f0f, 0xe4;
+        shr.u32 odd, $2, 4; lop3.b32 odd, odd, $3, 0x0f0f0f0f, 0xe4;
+        prmt.b32 $0, even, odd, 0x5410; prmt.b32 $1, even, odd, 0x7632; }"""
+    words = gl.inline_asm_elementwise(TEXT, "=r,=r,r,r", [first, second], (gl.int32, gl.int32), is_pure=True, pack=1)
+    low, high = from_fp4(words[0], scales), from_fp4(words[1], scales)
+    return (low[0], low[2], high[0], high[2]), (low[1], low[3], high[1], high[3])
+
+
+@jit
+def fp8_in_order(first, second, scales):
+    """Return two words' values as four pairs of neighbours."""
+    return gl.inline_asm_elementwise(_FP8_IN_ORDER, "=&r,=&r,=&r,=&r,r,r,r", [first, second, scales], _PAIRS, True, 1)

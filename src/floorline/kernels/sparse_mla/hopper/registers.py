@@ -50,6 +50,11 @@ def ld_shared_u8(address, OFFSET: gl.constexpr):
 
 
 @jit
+def st_shared_u8(address, value):
+    gl.inline_asm_elementwise("st.shared.u8 [$1], $2; // $0", "=r,r,r", [address, value], gl.int32, False, 1)
+
+
+@jit
 def st_shared(address, OFFSET: gl.constexpr, words):
     TEXT: gl.constexpr = _ptx("st.shared{v}.b32 [$1 + {offset}], {words}; // $0", 2, len(words), OFFSET)
     gl.inline_asm_elementwise(TEXT, _constraints(1, "r", len(words)), (address,) + words, gl.int32, False, 1)
@@ -74,3 +79,23 @@ def cp_async(target, source, OFFSET: gl.constexpr, BYTES: gl.constexpr, valid, p
     """Start a copy where `pred` holds, of zeros unless `valid`. OFFSET applies to both addresses."""
     operands = [target, source, gl.to_tensor(valid), gl.to_tensor(pred)]
     gl.inline_asm_elementwise(_cp_async_ptx(BYTES, OFFSET), "=r,r,l,b,b", operands, gl.int32, is_pure=False, pack=1)
+
+
+@jit
+def prefetch_line(address, pred):
+    """Fetch a global address into L2."""
+    gl.inline_asm_elementwise("@$2 prefetch.global.L2 [$1]; // $0", "=r,l,b", [address, pred], gl.int32, False, 1)
+
+
+@jit
+def prefetch_bytes(address, BYTES: gl.constexpr, pred):
+    """Fetch an aligned range into L2. A warp's lanes take their turns."""
+    TEXT: gl.constexpr = "@$3 cp.async.bulk.prefetch.L2.global [$1], $2; // $0"
+    gl.inline_asm_elementwise(TEXT, "=r,l,n,b", [address, BYTES, pred], gl.int32, False, 1)
+
+
+@jit
+def ld_global_or(address, pred, other):
+    """Load a word where `pred` holds. The result is not waited for until it is used."""
+    TEXT: gl.constexpr = "mov.b32 $0, $3; @$2 ld.global.b32 $0, [$1];"
+    return gl.inline_asm_elementwise(TEXT, "=&r,l,b,r", [address, pred, gl.to_tensor(other)], gl.int32, False, 1)
