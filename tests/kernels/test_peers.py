@@ -27,7 +27,7 @@ def test_a_peer_with_no_working_setting_fails_with_the_cause():
 @pytest.mark.gpu
 def test_a_trial_runs_the_call_on_the_gpu_and_resets_first():
     x, resets = torch.zeros(8, device="cuda"), []
-    chosen = fastest([lambda: Prepared(lambda: x.add_(1), lambda: resets.append(x.zero_()))])
+    chosen = fastest([lambda: Prepared(lambda: x.add_(1), lambda: resets.append(x.zero_()))] * 2)
     assert x.tolist() == [1.0] * 8
     assert chosen.reset
     assert resets
