@@ -32,7 +32,7 @@ from floorline.kernels.neighborhood.hopper.common import Params, Strided, WorkTi
 from floorline.kernels.parts import ptx
 from floorline.kernels.parts.ptx import VECTOR, mad_wide, swizzle_128b
 from floorline.kernels.parts.softmax import rounded_product, update_max
-from floorline.kernels.runtime.gluon import fence_async_shared, gl, jit
+from floorline.kernels.runtime.gluon import constexpr_function, fence_async_shared, gl, jit
 
 STRIP = gl.constexpr(8 * VECTOR.value)  # bytes
 
@@ -62,6 +62,12 @@ class Ending(NamedTuple):
     row_sum: Any
 
 
+@constexpr_function
+def _runs_ahead(S):
+    """Return whether the producer goes on before a stage's copies have landed. Other windows were not measured."""
+    return S.kt == S.ky == S.kx == 11
+
+
 @jit
 def _produce(work, kv_count, params, S: gl.constexpr):
     """Copy two rows of a strip at a time. Up to 9 strips, their positions can stay in registers."""
@@ -81,10 +87,13 @@ def _produce(work, kv_count, params, S: gl.constexpr):
             for band in gl.static_range(len(lines)):
                 source = mad_wide(lines[band], x, copy.stride_x)
                 ptx.cp_async_16(stage + target, (band * S.halo_columns // 2 + strip) * STRIP, source, True)
-        ptx.cp_async_commit()
-        ptx.cp_async_wait()
-        fence_async_shared()
-        ptx.mbarrier_arrive(common.full_barrier(kv_count, S))
+        if _runs_ahead(S):
+            ptx.cp_async_mbarrier_arrive(common.full_barrier(kv_count, S))
+        else:
+            ptx.cp_async_commit()
+            ptx.cp_async_wait()
+            fence_async_shared()
+            ptx.mbarrier_arrive(common.full_barrier(kv_count, S))
         kv_count += 1
     return kv_count
 
@@ -398,7 +407,7 @@ def neighborhood_wgmma_kernel(
         Strided(v, v_b, v_t, v_y, v_x, v_h), Strided(out, o_b, o_t, o_y, o_x, o_h),
         T, Y, X, H, scale, plan.Schedule(one_shot_ctas, waves, last_wave, num_splits, split_frames),
     )  # fmt: skip
-    common.init_flags_and_barriers(4, S)
+    common.init_flags_and_barriers(128 if _runs_ahead(S) else 4, S)
     ptx.sync_cta()
     if ptx.vote_all(ptx.thread_index() >= 32 * S.warps):
         ptx.setmaxnreg_dec(32)
