@@ -83,7 +83,7 @@ def test_the_interpreter_gets_no_plan_that_needs_ptx_even_for_a_gpus_tensors(mon
     problem = planned(H100, lambda: ops.rmsnorm(BIG, BIG[0])).problem
     for interpreting in (False, True):
         monkeypatch.setattr(compat, "interpreting", lambda interpreting=interpreting: interpreting)
-        assert plan_choice.choose_plan(rmsnorm_op._OP, problem, H100, Overrides())[0].pdl != interpreting
+        assert plan_choice.choose_plan(rmsnorm_op._OP, None, problem, H100, Overrides())[0].pdl != interpreting
 
 
 def test_an_old_gpu_gets_the_reference_and_a_warning(not_interpreting):
@@ -114,7 +114,7 @@ class TestSelfTest:
                 raise RuntimeError("an illegal instruction was encountered")
 
         self.gpu = gpu
-        monkeypatch.setattr(gemm_op._OP, "selftest", lambda device: gpu.given.append(device) or call)
+        monkeypatch.setattr(gemm_op._OP, "selftest", lambda device, dtype: gpu.given.append(device) or call)
         monkeypatch.setattr(selftest, "_kernel_hashes", lambda *arguments: "first")
         monkeypatch.setattr(plan_choice, "current_gpu", lambda: DEVICE)
         monkeypatch.setattr(
@@ -185,7 +185,8 @@ class TestSelfTest:
     def test_it_runs_on_the_tensors_device(self, monkeypatch):
         self.selftest_gives(monkeypatch, 1.0, 1.0)
         other = torch.device(DEVICE.type, 1)
-        plan_choice.choose_plan(gemm_op._OP, planned(A100).problem, H100, Overrides(), other)
+        call = planned(A100)
+        plan_choice.choose_plan(gemm_op._OP, call.args, call.problem, H100, Overrides(), other)
         assert self.gpu.given == self.gpu.made_current == [other]
 
     def test_it_does_not_see_the_callers_modes(self, monkeypatch):

@@ -229,15 +229,50 @@ def _reference(args: plan.Args[Tensor]) -> None:
         args.lse.copy_(lse.transpose(-1, -2) if args.lse_by_token else lse)
 
 
-def _selftest(device: torch.device) -> Callable[[], Any]:
+def _selftest_form(args: plan.Args) -> tuple[Any, ...]:
+    """Return what a kernel is compiled for, of what the self-test can vary. Heads of 64 stand in for all but 128."""
+    size = 128 if args.q.shape[-1] == args.v.shape[-1] == 128 else 64
+    if not args.image_ids:
+        return size, args.q.dtype
+    cached = bool(args.k_prefix and args.k_prefix.shape[1])
+    pack = math.gcd(args.q.shape[-2] // args.k.shape[-2], plan.MAX_PACK)
+    return size, args.q.dtype, args.image_ids.dtype, cached, bool(args.key_valid), pack
+
+
+def _images_selftest(
+    draw: Callable[..., Tensor], index: torch.dtype, cached: bool, holes: bool, pack: int
+) -> Callable[[], Any]:
+    """Build two ragged block-causal calls: of several tiles a CTA, and of so few that their keys are split."""
+
+    def bind(tokens: int, heads: int, prefix: int) -> Callable[[], Tensor]:
+        q, (k, v) = draw(1, tokens, heads), draw(2, 1, tokens, 1)
+        position = torch.arange(prefix + tokens, device=q.device)
+        ids = torch.where(position % 350 < 50, -1, position // 350).to(index)
+        given = dict(zip(("k_prefix", "v_prefix"), draw(2, 1, prefix, 1), strict=True)) if prefix else {}
+        valid = position[None] % 97 < 90 if holes else None
+        return lambda: block_causal_attention(q, k, v, ids, key_valid=valid, **given)
+
+    calls = bind(700, 96, 77 * cached), bind(130, 16, 2000) if cached else bind(1000, pack, 0)
+    return lambda: tuple(call() for call in calls)
+
+
+def _selftest(
+    device: torch.device, size: int = 64, dtype: torch.dtype = torch.bfloat16, *images: Any
+) -> Callable[[], Any]:
     """Build a ragged call, of several tiles a CTA. The plan under test sets the number of keys."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn((*shape, size), generator=generator, device=device).to(dtype)
+
+    if images:
+        return _images_selftest(draw, *images)
 
     @functools.cache
     def inputs() -> list[Tensor]:
-        tested, generator = (OVERRIDES.get() or Overrides()).plan, torch.Generator(device).manual_seed(0)
+        tested = (OVERRIDES.get() or Overrides()).plan
         keys = tested.keys - 4 if tested.kernel == "resident" else 700
-        shapes = (1, 2100, 32, 64), (1, keys, 2, 64), (1, keys, 2, 64)  # a group that every `pack` divides
-        return [torch.randn(shape, generator=generator, device=device).bfloat16() for shape in shapes]
+        return [draw(1, 2100, 32), draw(1, keys, 2), draw(1, keys, 2)]  # a group that every `pack` divides
 
     return lambda: attention(*inputs())
 
@@ -252,5 +287,6 @@ _OP = Op(
     planner=plan,
     reference=_reference,
     selftest=_selftest,
+    selftest_form=_selftest_form,
     matmul_flops=_matmul_flops,
 )

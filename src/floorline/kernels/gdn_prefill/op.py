@@ -1,6 +1,8 @@
 """`gdn_prefill`: its contract, argument checks and self-test."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,8 @@ from floorline.kernels.gdn_prefill import plan, reference
 from floorline.kernels.runtime.contract import OutputSpec
 from floorline.kernels.runtime.op import Op
 from floorline.kernels.runtime.tensor_meta import HALF_DTYPES, INDEX_DTYPES
+
+MAX_SELFTEST_HEADS = 32
 
 
 def gdn_prefill(
@@ -105,16 +109,23 @@ def _problem(args: plan.Args) -> plan.Problem:
     return plan.Problem(tokens, args.cu_seqlens.shape[0] - 1, value_heads, value_size, args.k.shape[2], aligned)
 
 
-def _selftest(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+def _selftest_form(args: plan.Args) -> tuple[Any, ...]:
+    """Return the heads and dtypes that the hopper kernels are compiled for. Of very many heads, two stand in."""
+    heads = (args.q.shape[1], args.v.shape[1]) if args.v.shape[1] <= MAX_SELFTEST_HEADS else (2, 2)
+    return *heads, *(meta.dtype for meta in (args.q, args.a, args.b, args.A_log, args.dt_bias, args.cu_seqlens))
+
+
+def _selftest(device: torch.device, heads: int, value_heads: int, *dtypes: Any) -> Callable[[], tuple[Tensor, ...]]:
     """Build a ragged call, with an empty sequence and one that can be cut. The tolerance is for whole heads."""
-    generator = torch.Generator(device).manual_seed(0)
-    q, k, v = F.normalize(torch.randn((3, 1200, 2, 128), generator=generator, device=device), dim=-1).bfloat16()
-    a, b = torch.randn((2, 1200, 2), generator=generator, device=device)
-    state = 0.01 * torch.randn((3, 2, 128, 128), generator=generator, device=device)
-    rate, bounds = torch.tensor([-5.0, -2.0], device=device), torch.tensor([0, 70, 70, 1200], device=device)
+    draw = functools.partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
+    q, k, v = (F.normalize(draw((1200, n, 128)), dim=-1).to(dtypes[0]) for n in (heads, heads, value_heads))
+    state = 0.01 * draw((3, value_heads, 128, 128))
+    rate = torch.tensor([-5.0, -2.0] * value_heads, device=device)[:value_heads]
+    others = (*draw((2, 1200, value_heads)), rate, rate, torch.tensor([0, 70, 70, 1200], device=device))
+    a, b, A_log, dt_bias, bounds = (each.to(dtype) for each, dtype in zip(others, dtypes[1:], strict=True))
 
     def call() -> tuple[Tensor, ...]:
-        output, new_state = gdn_prefill(q, k, v, state, rate, a, rate, b, bounds)
+        output, new_state = gdn_prefill(q, k, v, state, A_log, a, dt_bias, b, bounds)
         return output.transpose(0, 1).flatten(1), new_state.flatten(2)
 
     return call
@@ -146,5 +157,6 @@ _OP = Op(
     planner=plan,
     reference=_reference,
     selftest=_selftest,
+    selftest_form=_selftest_form,
 )
 checks.name_last_output(_OP)

@@ -77,10 +77,10 @@ def _reference(args: plan.Args[Tensor]) -> None:
     reference.gemm(A=args.A.view(m, k), B=args.B, bias=args.bias, residual=residual, out=args.C.view(m, n))
 
 
-def _selftest(device: torch.device) -> Callable[[], Tensor]:
+def _selftest(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> Callable[[], Tensor]:
     """Build a call that is ragged in every dimension, with more tiles than SMs and more steps than stages."""
     generator = torch.Generator(device).manual_seed(0)
-    A, B = (torch.randn(rows, 648, generator=generator, device=device, dtype=torch.bfloat16) for rows in (2100, 2120))
+    A, B = (torch.randn(rows, 648, generator=generator, device=device, dtype=dtype) for rows in (2100, 2120))
     return lambda: gemm(A, B)
 
 
@@ -95,5 +95,6 @@ _OP = Op(
     planner=plan,
     reference=_reference,
     selftest=_selftest,
+    selftest_form=lambda args: (args.A.dtype,),
     matmul_flops=lambda args: 2 * math.prod(args.A.shape) * args.B.shape[0],
 )

@@ -1,5 +1,6 @@
 """`gqa_decode`: its contract, argument checks and self-test."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -88,8 +89,20 @@ def _problem(args: plan.Args) -> plan.Problem:
     return plan.Problem(*sizes, paged, dtype == torch.int8, checks.is_aligned(args), dtype == checks.FP8, lengths)
 
 
-def _selftest(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
-    """Build a call on each kind of cache, ragged, with more steps than stages."""
+def _selftest_caches(args: plan.Args) -> tuple[str, ...]:
+    """Name the self-test's calls that between them have this call's kind of cache, pages, window and soft cap."""
+    dtype, paged = args.k_cache.dtype, bool(checks.page_numbers(args))
+    needed = {
+        "contiguous": not paged and dtype != torch.int8,
+        "int8": dtype == torch.int8,
+        "paged": (paged and dtype != checks.FP8) or args.window is not None or bool(args.first_key),
+        "fp8": dtype == checks.FP8 or args.softcap is not None,
+    }
+    return tuple(filter(needed.get, needed))
+
+
+def _selftest(device: torch.device, *caches: str) -> Callable[[], tuple[Tensor, ...]]:
+    """Build a call on each of these kinds of cache, ragged, with more steps than stages."""
     generator = torch.Generator(device).manual_seed(0)
     q, cache, scale = (
         torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
@@ -99,12 +112,14 @@ def _selftest(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
     lengths, pages = torch.tensor([77, 8000], device=device), cache.view(-1, 16, 2, 64)
     table = torch.randperm(len(pages), generator=generator, device=device).view(2, -1)
     floats, one = pages.to(checks.FP8), torch.ones(1, device=device)
-    return lambda: (
-        gqa_decode(q, cache, cache.flip(1), lengths),
-        gqa_decode(q, codes, codes.flip(1), lengths, k_scale=scale, v_scale=scale),
-        gqa_decode(q, pages, pages.flip(1), lengths, page_table=table, window=999),
-        gqa_decode(q, floats, floats, lengths, page_table=table, k_scale=one, v_scale=one, softcap=9.0),
-    )
+    decode = functools.partial(gqa_decode, q, seq_lens=lengths)
+    calls = {
+        "contiguous": lambda: decode(cache, cache.flip(1)),
+        "int8": lambda: decode(codes, codes.flip(1), k_scale=scale, v_scale=scale),
+        "paged": lambda: decode(pages, pages.flip(1), page_table=table, window=999),
+        "fp8": lambda: decode(floats, floats, page_table=table, k_scale=one, v_scale=one, softcap=9.0),
+    }
+    return lambda: tuple(calls[name]() for name in caches)
 
 
 def _reference(args: plan.Args[Tensor]) -> None:
@@ -127,6 +142,7 @@ _OP = Op(
     planner=plan,
     reference=_reference,
     selftest=_selftest,
+    selftest_form=_selftest_caches,
     matmul_flops=lambda args: spec.flops(_keys_read(args), math.prod(args.q.shape[1:-1]), args.q.shape[-1]),
     touched=lambda args: checks.touched_keys(args, _keys_read(args)),
 )

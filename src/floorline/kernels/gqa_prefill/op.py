@@ -1,7 +1,8 @@
 """`gqa_prefill`: its contract and argument checks."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,12 @@ from floorline.kernels.attention.spec import causal_pairs
 from floorline.kernels.gqa_decode import checks
 from floorline.kernels.gqa_decode.reference import OPTIONS, store
 from floorline.kernels.gqa_prefill import plan, reference
+from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.op import Op, split_out
 from floorline.kernels.runtime.tensor_meta import HALF_DTYPES, INDEX_DTYPES
 
 MAX_QUERIES = 2**30  # tokens times heads; rows and programs are counted in 32 bits
+SELFTEST_KEYS = 1024  # that the pages of each of its sequences hold
 
 
 def gqa_prefill(
@@ -99,20 +102,45 @@ def _problem(args: plan.Args) -> plan.Problem:
     )
 
 
-def _selftest(device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
-    """Build a ragged call on pages that TMA loads, and one on pages that are gathered."""
-    generator = torch.Generator(device).manual_seed(0)
-    q, cache = (
-        torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
-        for shape in ((400, 16, 64), (2048, 1, 64))
+class _Form(NamedTuple):
+    """What the hopper kernel is compiled for, in a call on pages of q's dtype."""
+
+    page_size: int
+    head_size: int = 64
+    dtype: torch.dtype = torch.bfloat16
+    index_dtype: torch.dtype = torch.int64
+    packed_pages: bool = False
+    return_lse: bool = False
+
+
+def _selftest_forms(args: plan.Args) -> tuple[_Form, ...]:
+    """Test the call's own kernel. For other caches, test pages that TMA loads and pages that are gathered."""
+    _, page_size, _, size = args.k_cache.shape
+    if args.k_cache.dtype != args.q.dtype or not checks.page_numbers(args) or page_size > SELFTEST_KEYS:
+        return _Form(16), _Form(4)
+    return (_Form(page_size, size, args.q.dtype, args.cu_seqlens.dtype, bool(args.kv_indices), bool(args.lse)),)
+
+
+def _ragged_call(device: torch.device, form: _Form) -> Callable[[], tuple[Tensor, ...]]:
+    generator, count = torch.Generator(device).manual_seed(0), ceil_div(SELFTEST_KEYS, form.page_size)
+    q, pages = (
+        torch.randn((*shape, form.head_size), generator=generator, device=device, dtype=form.dtype)
+        for shape in ((400, 16), (2 * count, form.page_size, 1))
     )
-    cu_seqlens, lengths = torch.tensor([0, 77, 400], device=device), torch.tensor([99, 1000], device=device)
+    cu_seqlens, lengths, indptr, table = (
+        torch.tensor(values, device=device, dtype=form.index_dtype)
+        for values in ([0, 77, 400], [99, 1000], [0, count, 2 * count], range(2 * count)[::-1])
+    )
+    numbers: dict[str, Any] = (
+        {"kv_indptr": indptr, "kv_indices": table} if form.packed_pages else {"page_table": table.view(2, -1)}
+    )
+    call = functools.partial(gqa_prefill, q, pages, pages.flip(0), cu_seqlens, lengths, **numbers)
+    return lambda: call(return_lse=True) if form.return_lse else (call(),)
 
-    def call(page_size: int) -> Tensor:
-        pages, table = cache.view(-1, page_size, 1, 64), torch.arange(2048 // page_size, device=device).flip(0)
-        return gqa_prefill(q, pages, pages.flip(0), cu_seqlens, lengths, page_table=table.view(2, -1))
 
-    return lambda: (call(16), call(4))
+def _selftest(device: torch.device, *forms: _Form) -> Callable[[], tuple[Tensor, ...]]:
+    calls = [_ragged_call(device, form) for form in forms]
+    return lambda: tuple(result for call in calls for result in call())
 
 
 def _reference(args: plan.Args[Tensor]) -> None:
@@ -143,6 +171,7 @@ _OP = Op(
     reference=_reference,
     max_length=lambda problem: MAX_QUERIES // (problem.kv_heads * problem.group) - problem.batch,
     selftest=_selftest,
+    selftest_form=_selftest_forms,
     matmul_flops=_matmul_flops,
     touched=lambda args: checks.touched_keys(args, _keys_read(args)),
 )

@@ -72,7 +72,12 @@ def current_gpu() -> torch.device | None:
 
 
 def choose_plan(
-    op: OpContract[Any], problem: Any, device: Device, overrides: Overrides, tensors_on: torch.device | None = None
+    op: OpContract[Any],
+    args: Any,
+    problem: Any,
+    device: Device,
+    overrides: Overrides,
+    tensors_on: torch.device | None = None,
 ) -> tuple[Any, bool]:
     """Return the plan (None stands for the reference), and whether the same call will always get it.
 
@@ -96,7 +101,7 @@ def choose_plan(
     reason, final = unavailable_reason("hopper", device), True
     if not reason:
         gpu = tensors_on if tensors_on and not overrides.device else current_gpu()
-        reason, final = selftest.outcome(op, plan, device, gpu, *op.selftest_sizes(problem))
+        reason, final = selftest.outcome(op, plan, device, gpu, *op.selftest_sizes(problem), *op.selftest_form(args))
     if not reason:
         return plan, True
     if pinned:

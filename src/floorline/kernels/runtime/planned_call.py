@@ -84,7 +84,7 @@ def plan_call(op: OpContract[Any], tensors: Tensors, options: tuple[Any, ...], o
 
     problem, tensors_on = op.problem(args), tensors[0].device
     device = overrides.device or device_info(tensors_on)
-    plan, cacheable = choose_plan(op, problem, device, overrides, tensors_on)
+    plan, cacheable = choose_plan(op, args, problem, device, overrides, tensors_on)
     call = PlannedCall(op, tensors, args, [*filter(None, metas)], missing, problem, device, plan, cacheable)
     needed = call.workspace_bytes
     if workspace := metas[-1]:

@@ -34,19 +34,19 @@ _outcomes: dict[str, Outcome] = {}
 _retried_seconds: dict[str, float] = {}
 
 
-def _kernel_hashes(op: OpContract[Any], plan: Any, device: Device, *sizes: int) -> str:
+def _kernel_hashes(op: OpContract[Any], plan: Any, device: Device, *form: Any) -> str:
     """Return Triton's own hashes of the kernels that the self-test launches. It compiles them and runs nothing."""
     assert op.selftest
     launches: list[Launch] = []
     with override(plan=plan, dry=True, device=device, observer=lambda call: launches.extend(call.launches())):
-        op.selftest(torch.device("cpu"), *sizes)()
+        op.selftest(torch.device("cpu"), *form)()
     return " ".join(launch.compile().hash for launch in launches)
 
 
-def _run(op: OpContract[Any], plan: Any, gpu: torch.device, *sizes: int) -> str:
+def _run(op: OpContract[Any], plan: Any, gpu: torch.device, *form: Any) -> str:
     """Run the self-test under `plan` and then under the reference. Return what is wrong with the kernel, or ""."""
     assert op.selftest
-    call, version = op.selftest(gpu, *sizes), compat.triton_version()
+    call, version = op.selftest(gpu, *form), compat.triton_version()
 
     def results(overrides: Overrides) -> tuple[torch.Tensor, ...]:
         with override(**overrides._asdict()):
@@ -70,27 +70,27 @@ def _run(op: OpContract[Any], plan: Any, gpu: torch.device, *sizes: int) -> str:
     return ""
 
 
-def _verdict(name: str, op: OpContract[Any], plan: Any, device: Device, gpu: torch.device, *sizes: int) -> Outcome:
+def _verdict(name: str, op: OpContract[Any], plan: Any, device: Device, gpu: torch.device, *form: Any) -> Outcome:
     with torch.cuda.device(gpu), default_arithmetic(gpu):
-        key = f"{name} {_kernel_hashes(op, plan, device, *sizes)}"
+        key = f"{name} {_kernel_hashes(op, plan, device, *form)}"
         if not isinstance(failure := read_cache("selftest", key, _CACHE_VERSION), str):
             if torch.cuda.is_current_stream_capturing():
                 return Outcome(_NOT_YET, final=False)
-            failure = _run(op, plan, gpu, *sizes)
+            failure = _run(op, plan, gpu, *form)
             write_cache("selftest", key, _CACHE_VERSION, failure)
     return Outcome(failure and f"{failure} (`floorline doctor` has it checked again)")
 
 
-def outcome(op: OpContract[Any], plan: Any, device: Device, gpu: torch.device | None, *sizes: int) -> Outcome:
+def outcome(op: OpContract[Any], plan: Any, device: Device, gpu: torch.device | None, *form: Any) -> Outcome:
     """Return whether the plan's kernel may be used. A self-test runs on `gpu`, and waits for it, once."""
     assert op.selftest, f"{op.name} has a hopper kernel, so it needs a self-test"
     if compat.triton_version() in RECORDED_TRITON or gpu is None:  # no GPU: it is only compiled
         return Outcome("")
-    name, start = " ".join(map(str, (op.name, *sizes, describe(plan), device.name))), time.monotonic()
+    name, start = " ".join(map(str, (op.name, *form, describe(plan), device.name))), time.monotonic()
     if found := _outcomes.get(name):
         return found
     try:
-        found = _verdict(name, op, plan, device, gpu, *sizes)
+        found = _verdict(name, op, plan, device, gpu, *form)
     except Exception as error:
         spent = _retried_seconds[name] + time.monotonic() - start if name in _retried_seconds else 0.0
         _retried_seconds[name] = spent

@@ -31,7 +31,10 @@ def launches_at_every_length(call: PlannedCall) -> Iterator[Launch]:
     problems = [each for each in problems if each.length <= op.max_length(each)]  # past it, counts may outgrow 32 bits
     if others := getattr(op.planner, "other_lengths", None):
         problems += [other for problem in problems[:: max(1, len(problems) // 16)] for other in others(problem)]
-    calls = (dataclasses.replace(call, problem=p, plan=choose_plan(op, p, call.device, overrides)[0]) for p in problems)
+    calls = (
+        dataclasses.replace(call, problem=p, plan=choose_plan(op, call.args, p, call.device, overrides)[0])
+        for p in problems
+    )
     # One plan may split its work further at short lengths, which shows in the workspace and needs another merge.
     for sized in {(each.plan, each.workspace_bytes // each.problem.length): each for each in calls}.values():
         yield from sized.launches()
