@@ -12,6 +12,7 @@ from floorline.fusion.study.files import TIMING, read_folder
 from floorline.hardware.datasheet import find_gpu
 from floorline.io import files
 from floorline.kernels import registry
+from floorline.kernels.spec_types import Builtin
 from floorline.report.bench import markdown
 from floorline.report.fusion import study
 from floorline.report.text import counted
@@ -26,6 +27,7 @@ REQUIRED = {
     "docs/limits.md": ("measured",),
     f"{STUDY}/README.md": ("study",),
 }
+DEFAULT_SHAPES = 3  # of a definition, in a run without --full
 NO_MODELS = "No run of the model set is recorded."
 
 _OPENING = "<!-- generated:"
@@ -37,16 +39,21 @@ def _refuse(warning: str) -> None:
     raise InputError(warning)
 
 
-def _unrecorded_shapes(summaries: Sequence[Summary]) -> str:
-    """Return a paragraph on the built-in shapes that the run lacks, so that a scoreboard cannot hide them."""
+def _unrecorded_shapes(summaries: Sequence[Summary], suite: Sequence[Builtin], least: int | None = None) -> str:
+    """Return a paragraph on the shapes of `suite` that the run lacks, so that a scoreboard cannot hide them.
+
+    A definition with `least` recorded shapes is not named, and only counts towards the total.
+    """
     recorded = {each.name: [shape.axes.items() for shape in each.shapes] for each in summaries}
-    gaps = []
-    for builtin in registry.builtins():
+    gaps, total, total_lacking = [], 0, 0
+    for builtin in suite:
         shapes = {frozenset(axes.items()) for axes in builtin.workloads}
         lacking = sum(not any(shape <= axes for axes in recorded.get(builtin.name, ())) for shape in shapes)
-        if lacking:
+        total, total_lacking = total + len(shapes), total_lacking + lacking
+        if lacking and len(shapes) - lacking < (least or len(shapes)):
             gaps.append(f"{builtin.name} ({lacking} of {len(shapes)} shapes)")
-    return f"\n\nNot recorded: {', '.join(gaps)}." if gaps else ""
+    count = f"\n\nThe run has {total - total_lacking} of the set's {total} shapes." if total_lacking else ""
+    return count + (f" Not recorded: {', '.join(gaps)}." if gaps else "")
 
 
 def _pool_by_op(summaries: Sequence[Summary]) -> list[Summary]:
@@ -99,11 +106,13 @@ def _study_results(folder: Path) -> str:
 def blocks(root: Path) -> dict[str, str]:
     """Return each block's Markdown, by the name that its marker gives."""
     builtin, published = _read_run("builtin", "H100"), _read_run("published", "H100")
-    h200, gaps = _read_run("h200", "H200"), _unrecorded_shapes(builtin)
+    h200, gaps = _read_run("h200", "H200"), _unrecorded_shapes(builtin, registry.builtins(), DEFAULT_SHAPES)
     models, newest = _read_run("models", "H100"), _read_run("newest-triton", "H100")
+    model_gaps = _unrecorded_shapes(models, registry.models())
+    model_scoreboard = f"{markdown.setting(models)}\n\n{markdown.scoreboard(models)}" if models else ""
     return {
-        "model-headline": markdown.headline(_pool_by_op(models)) if models else NO_MODELS,
-        "model-scoreboard": f"{markdown.setting(models)}\n\n{markdown.scoreboard(models)}" if models else NO_MODELS,
+        "model-headline": markdown.headline(_pool_by_op(models)) + model_gaps if models else NO_MODELS,
+        "model-scoreboard": model_scoreboard + model_gaps if models else NO_MODELS,
         "newest-triton": _triton_section(newest, builtin) if newest else "",
         "headline": markdown.headline(_pool_by_op(builtin)) + gaps,
         "setting": markdown.setting(builtin),

@@ -98,6 +98,17 @@ def test_the_model_set_and_the_newest_triton_have_tables_once_they_are_recorded(
     assert "| alpha | 2/2 | 1.21 | 1.33 |" in made["newest-triton"]
 
 
+def test_a_scoreboard_names_the_definitions_that_it_lacks(root):
+    three = [record(10, name="gemm_n4096_k4096", axes={"M": rows}) for rows in (1, 2, 4)]
+    shutil.rmtree(store.RECORDED)
+    save(store.RECORDED, [*three, record(10, name="rmsnorm_h4096", axes={"batch_size": 1})])
+    save(store.RECORDED.with_name("models"), [record(10, name="gemm_bf16_n6144_k4096", axes={"M": 1})])
+    made = docs.blocks(root)
+    assert "The run has 4 of the set's" in made["headline"] and " rmsnorm_h4096 (13 of 14 shapes)" in made["headline"]
+    assert "gemm_n4096_k4096 (" not in made["headline"].partition("Not recorded")[2]
+    assert "gemm_bf16_n6144_k4096 (3 of 4 shapes)" in made["model-headline"]
+
+
 def test_the_studys_page_says_whether_it_has_run(root):
     page = root / docs.STUDY / "README.md"
     status(root)
