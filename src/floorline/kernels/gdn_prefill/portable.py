@@ -135,13 +135,14 @@ def gdn_prefill_kernel(
             if not L2NORM and tl.max(tl.where(i == j, beta * kk, 0.0)) > addressing.STRONGEST_WRITE:
                 out, acc = _token_by_token(acc, q_tile, k_tile, v_tile, g[:, None], beta, i)
             else:
+                pair_decay = tl.exp2(tl.where(i >= j, g_cumsum - g_cumsum.T, -float("inf"))) * k_scale.T
+                lower = tl.where(i > j, -beta * pair_decay * k_scale * kk, 0.0)
+                inverse = _inverse(lower, i, j, CHUNK)  # first, while few registers are live
                 decay = tl.exp2(g_cumsum)
                 s_tile, unit = _as_operand(acc, k_tile)
                 residual = v_tile.to(tl.float32) - decay * k_scale * (tl.dot(k_tile, s_tile) * unit)
                 out = decay * (tl.dot(q_tile, s_tile) * unit)
-                pair_decay = tl.exp2(tl.where(i >= j, g_cumsum - g_cumsum.T, -float("inf"))) * k_scale.T
-                lower = tl.where(i > j, -beta * pair_decay * k_scale * kk, 0.0)
-                v_new = _dot_tf32(_inverse(lower, i, j, CHUNK), beta * residual)
+                v_new = _dot_tf32(inverse, beta * residual)
                 out = _dot_tf32(pair_decay * tl.dot(q_tile, k_tile.T), v_new, out)
                 # In TF32: when keys are alike the tokens' updates cancel, and bf16 would lose 1%.
                 v_new *= k_scale * tl.exp2(g_last - g_cumsum)
