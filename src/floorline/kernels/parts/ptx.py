@@ -378,3 +378,11 @@ def ld_shared_v2(address):
     return gl.inline_asm_elementwise(
         "ld.shared.v2.b32 {$0, $1}, [$2];", "=r,=r,r", [address], (gl.int32, gl.int32), False, 1
     )
+
+
+@jit
+def zeros(COUNT: gl.constexpr, DTYPE: gl.constexpr = gl.float32):
+    registers = ()
+    for _ in gl.static_range(COUNT):
+        registers += (gl.to_tensor(0).to(DTYPE),)  # type: ignore[assignment]
+    return registers

@@ -177,7 +177,7 @@ def gdn_pipelined_kernel(
                 new_state + (slot if IN_PLACE else sequence.to(gl.int64)) * new_state_stride + channel * SIZE,
                 None if save_at is None else saved_state + sequence.to(gl.int64) * saved_stride + channel * SIZE,
             )
-            held, acc = warp * 16 < rows, op.zeros(SIZE // 2)
+            held, acc = warp * 16 < rows, ptx.zeros(SIZE // 2)
             if state is not None and not CUTS:  # before the bounds, which it need not wait for
                 acc = load_state(states.given, warp, valid & held)
             work = schedule.work_of(batch, sequence, cut, save_at, CUTS)

@@ -48,7 +48,7 @@ def _quartet(state, warp):
 @jit
 def load_state(state, warp, wanted):
     """Return the thread's registers of the CTA's rows, which start at `state`, or zeros if they are not `wanted`."""
-    acc = op.zeros(SIZE // 2)
+    acc = ptx.zeros(SIZE // 2)
     if wanted:
         source, odd = _quartet(state, warp)
         loaded, ordered = (), ()

@@ -68,7 +68,7 @@ def _load_m(summary, warp):
 @jit
 def _times_m(state, z, m):
     """Return a warp's 16 x 16 of S M + Z. The 16 rows of S are in shared memory, at `state`."""
-    small, other = op.zeros(8), op.zeros(8)  # three chains are quicker than one
+    small, other = ptx.zeros(8), ptx.zeros(8)  # three chains are quicker than one
     for i in gl.static_range(TILES):
         high, low = ptx.ld_shared_v4(state + 2 * i * _OPERAND), ptx.ld_shared_v4(state + (2 * i + 1) * _OPERAND)
         z = op.mma_16x16(high, m[8 * i : 8 * i + 4], z, "bf16")

@@ -153,14 +153,6 @@ def unpack_all(words, KIND: gl.constexpr):
 
 
 @jit
-def zeros(COUNT: gl.constexpr):
-    values = ()
-    for _ in gl.static_range(COUNT):
-        values += (gl.to_tensor(0.0),)
-    return values
-
-
-@jit
 def hidden(x):
     """Return an int32 unchanged. LLVM cannot see through it, and so keeps no sum of its parts in a register."""
     return ptx._asm("mov.b32 $0, $1;", "=r,r", [x])

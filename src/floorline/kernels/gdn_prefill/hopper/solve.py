@@ -125,7 +125,7 @@ def _fragments(tiles, lane, STEP: gl.constexpr, PITCH: gl.constexpr):
 @jit
 def _products(left, keys, lane, UPPER: gl.constexpr, SQUARES: gl.constexpr, S: gl.constexpr):
     """Return a triangle of `left` times K', and if SQUARES the diagonal blocks of `left` times itself."""
-    first, corner, second, squares_0, squares_1 = op.zeros(8), op.zeros(8), op.zeros(8), op.zeros(8), op.zeros(8)
+    first, corner, second, squares_0, squares_1 = ptx.zeros(8), ptx.zeros(8), ptx.zeros(8), ptx.zeros(8), ptx.zeros(8)
     as_b = (lane & 7) + (lane & 8) * 2 + (lane >> 4) * 8  # operand B has the middle two matrices exchanged
     for step in gl.static_range(8):
         if step == 4 and not S.output:  # There ptxas would load so far ahead that it spills.
@@ -199,7 +199,7 @@ def _store_triangle(target, blocks, lane):
             if j <= i:
                 row += blocks[_at(i, j)]
             else:
-                row += op.zeros(2)
+                row += ptx.zeros(2)
         for half in gl.static_range(2):
             address = target + ptx.swizzle_128b(lane & 7, 4 * half + (lane >> 3)) + i * 8 * ptx.VECTOR
             ptx.stmatrix_x4(address, row[4 * half : 4 * half + 4])

@@ -251,14 +251,6 @@ def all_small(score, S: gl.constexpr):
 
 
 @jit
-def zeros(COUNT: gl.constexpr, DTYPE: gl.constexpr):
-    registers = ()
-    for _ in gl.static_range(COUNT):
-        registers += (gl.to_tensor(0).to(DTYPE),)  # type: ignore[assignment]
-    return registers
-
-
-@jit
 def spread_non_finite(words, probe):
     """Return a word that is not finite if `probe` or one of four words is not. Each is a pair of bf16."""
     return ptx.fma_bf16x2(words[0], words[1], ptx.fma_bf16x2(words[2], words[3], probe))

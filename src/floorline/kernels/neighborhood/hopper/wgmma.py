@@ -162,7 +162,7 @@ def _stage_outputs(sums, row_sum, HALF: gl.constexpr, S: gl.constexpr):
             words += (ptx.cvt_x2(sums[j] * factor, sums[j + 1] * factor, S.dtype),)
         ptx.stmatrix_x4(common.matrix_address(buffer + 8 * VECTOR, lane, i), words)
     ptx.comment(HALF)  # merging the two halves' branches would cost 100 moves
-    return common.zeros(16, gl.float32)
+    return ptx.zeros(16)
 
 
 @jit
@@ -241,7 +241,7 @@ def _softmax(row, scores, kv_frame, lane, scale, RIGHT: gl.constexpr, EDGE: gl.c
         even, odd = (gl.exp2(even - shift), gl.exp2(odd - shift)) if ONLINE else (gl.exp2(even), gl.exp2(odd))
         probs += (ptx.cvt_x2(even, odd, S.dtype),)
         row_sum += even + odd
-    unseen = common.zeros(1, gl.int32)
+    unseen = ptx.zeros(1, gl.int32)
     return Row(t, row_sum, row_max, alpha), unseen + probs if RIGHT else probs + unseen
 
 
@@ -287,7 +287,7 @@ def _issue_pv(acc, probs, keys, DEFER: gl.constexpr, S: gl.constexpr):
     acc = wgmma_ptx.pv(acc, probs[:PAIRED], keys, S.frame_bytes + LEADING * STRIP, STRIP, S.dtype)
     probs = probs[PAIRED:]
     if len(probs) and not DEFER:
-        last, probs = common.zeros(2, gl.int32) + probs, ()
+        last, probs = ptx.zeros(2, gl.int32) + probs, ()
         if S.halo_rows == 4:  # or ptxas, which writes the zeros late, serialises every product
             wgmma_ptx.fence()
         acc = wgmma_ptx.pv(acc, last, keys, S.frame_bytes + (STRIPS - 2) * STRIP, STRIP, S.dtype)
@@ -311,7 +311,7 @@ def _consume(work, kv_count, params, ONLINE: gl.constexpr, S: gl.constexpr):
     ptx.sync_warp()
     _prefetch_q(own, t + S.frames, length, params, 0, S)
     upper, lower = _new_row(t + (lane >> 4)), _new_row(t + 2 + (lane >> 4))
-    acc, probs = common.zeros(32, gl.float32), common.zeros(S.kx + 3, gl.int32)
+    acc, probs = ptx.zeros(32), ptx.zeros(S.kx + 3, gl.int32)
     ends, ending = _last_kv_frame(t, length, S), Ending(gl.to_tensor(-1), t, gl.to_tensor(0.0))
     # The stage and its phase are counted, since dividing kv_count would lengthen the chain by 3%.
     slot, phase = (kv_count % S.stages).to(gl.int32), (kv_count // S.stages & 1).to(gl.int32)

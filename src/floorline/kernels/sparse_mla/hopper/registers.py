@@ -11,14 +11,6 @@ def repeated(item, count):
 
 
 @jit
-def zeros(COUNT: gl.constexpr):
-    values = ()
-    for _ in gl.static_range(COUNT):
-        values += (gl.to_tensor(0.0),)
-    return values
-
-
-@jit
 def fresh(x):
     """Return `x` as a new value, so that what follows from it is not hoisted out of a loop and kept in registers."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, is_pure=False, pack=1)

@@ -93,7 +93,7 @@ def _walk_with_full_queue(kv_count, warp, lane, work, params, S: gl.constexpr):
     """
     queue = ()
     for _ in gl.static_range((S.kt - 1) * S.patch_rows // 2):
-        queue += (halves.new_half(common.zeros(8 * S.planes, gl.int32)),)
+        queue += (halves.new_half(ptx.zeros(8 * S.planes, gl.int32)),)
     for i in range(work.t_end - work.t_start + S.kt - 1):
         count, t = kv_count + i * S.planes, work.t_start + i - S.kt + 1
         queue = online.advance(queue, count, t, warp, lane, work, params, True, True, S)

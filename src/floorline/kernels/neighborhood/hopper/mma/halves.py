@@ -102,8 +102,8 @@ def block_mask(lane, BLOCK: gl.constexpr, HALF: gl.constexpr, S: gl.constexpr):
 def new_half(q):
     acc, lowest = (), gl.to_tensor(-math.inf)
     for _ in gl.static_range(len(q) // 2):
-        acc += (common.zeros(4, gl.float32),)
-    return Half(q, acc, common.zeros(2, gl.float32), (lowest, lowest))
+        acc += (ptx.zeros(4),)
+    return Half(q, acc, ptx.zeros(2), (lowest, lowest))
 
 
 @jit

@@ -67,7 +67,7 @@ def _qk_group(frames, stage, warp, lane, never, GROUP: gl.constexpr, S: gl.const
             reader = _read_ahead(reader, stage, block * S.planes + plane + 1, 0, GROUP, S)
             for frame in gl.static_range(len(frames)):
                 q = Half(*frames[frame]).q[8 * plane : 8 * plane + 8]
-                scores += (halves.qk(q, k, partial[frame] if plane else common.zeros(4, gl.float32), S),)
+                scores += (halves.qk(q, k, partial[frame] if plane else ptx.zeros(4), S),)
         if block + 1 < len(GROUP.blocks):
             ptx.scheduling_barrier(never, stage)
         blocks += (scores,)

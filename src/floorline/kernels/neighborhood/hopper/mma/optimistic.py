@@ -74,7 +74,7 @@ def _attend(queue, kv_count, stage, warp, lane, scale, S: gl.constexpr):
                 k = _read_block(k, stage, STEPS[step + 1].block, 0, S)
             for i in gl.static_range(0, len(queue), 2):
                 q = Half(*queue[i + STEPS[step + 1].half]).q
-                next_scores += (halves.qk(q, k.fragments, common.zeros(4, gl.float32), S),)
+                next_scores += (halves.qk(q, k.fragments, ptx.zeros(4), S),)
         if step >= 0:
             if STEPS[step].loads:
                 v = _read_block(v, stage, STEPS[step].block, 1, S)
@@ -121,8 +121,6 @@ def scores_are_small(kv_count, scale, S: gl.constexpr):
     stage, lane = common.consumer_wait(kv_count, S), ptx.opaque_lane()
     key = (lane >> 2 & 3) % S.ky * S.halo_columns + (lane & 3) % S.kx
     k = halves.read_plane(stage, swizzle_128b(key, lane >> 4), 0, 0, S)
-    scores = halves.qk(
-        halves.load_half(halves.q_buffer(stage, ptx.warp_index(), S), lane, S).q, k, common.zeros(4, gl.float32), S
-    )
+    scores = halves.qk(halves.load_half(halves.q_buffer(stage, ptx.warp_index(), S), lane, S).q, k, ptx.zeros(4), S)
     largest = gl.maximum(gl.maximum(scores[0].abs(), scores[1].abs()), gl.maximum(scores[2].abs(), scores[3].abs()))
     return common.all_small(largest * scale, S)

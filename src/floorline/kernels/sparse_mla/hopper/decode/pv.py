@@ -13,7 +13,7 @@ from floorline.kernels.sparse_mla.hopper.decode import storage
 from floorline.kernels.sparse_mla.hopper.decode.storage import BLOCKS, KEYS, key_row
 from floorline.kernels.sparse_mla.hopper.decode.wgmma import descriptor, wgmma_wait, wgmma_wait_until, wgmma_x4
 from floorline.kernels.sparse_mla.hopper.dequant import from_bf16, from_fp4, from_fp8
-from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, st_async, st_shared, zeros
+from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, st_async, st_shared
 from floorline.kernels.sparse_mla.indices import FP4, V4, V4_SCALED, in_first_list
 
 _ROWS = gl.constexpr((0, 9, 1, 8))  # of keys 2t, 2t + 1, 2t + 8 and 2t + 9, from that of the first
@@ -161,7 +161,7 @@ def _sum_splits(acc, smem, block, lane, target, heads_left, C: gl.constexpr):
     ptx.mbarrier_wait(barrier, 0)
     if SPLITS <= OWN or first_owner == rank & -OWN:
         for first in range(0, OWN, SPLITS):
-            index, total = first + (rank & OWN - 1), zeros(8)
+            index, total = first + (rank & OWN - 1), ptx.zeros(8)
             head = (index >> 1) * 8 + (index & 1) + 2 * (lane & 3)
             for split in gl.static_range(SPLITS):
                 words = ld_shared(inbox + 512 * first, 512 * split, 4)
@@ -177,7 +177,7 @@ def _sum_splits(acc, smem, block, lane, target, heads_left, C: gl.constexpr):
 
 @jit
 def run_pv(out, heads, smem, thread, block, lengths, first, end, C: gl.constexpr):
-    lane, acc, stage = thread & 31, zeros(2 * C.heads), smem + C.stage
+    lane, acc, stage = thread & 31, ptx.zeros(2 * C.heads), smem + C.stage
     for step in range(first, end):
         probs = smem + (step & 1) * (128 * C.heads)
         if storage.hand_over(False):

@@ -20,7 +20,7 @@ from floorline.kernels.sparse_mla.hopper.persistent.softmax import (
     scale_heads,
     softmax_step,
 )
-from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, st_shared, zeros
+from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, st_shared
 
 
 @jit
@@ -125,7 +125,7 @@ def consume_left(params, scale, C: gl.constexpr):
         ptx.mbarrier_wait(ptx.shared_base() + pipe.Q_FULL + 8, odd)
         scores, step, all_valid = _finish_qk(scores, kv_count, following, warp, True, C)
         state, last = new_softmax(), step.last
-        probs, alphas, state, acc = softmax_step(scores, state, zeros(128), step, all_valid, scale, thread, True)
+        probs, alphas, state, acc = softmax_step(scores, state, ptx.zeros(128), step, all_valid, scale, thread, True)
         ptx.named_barrier_sync(pipe.P_FREE, CONSUMERS)
         while not last:
             acc = _issue_left_pv(acc, probs, alphas, kv_count, thread)
@@ -194,7 +194,7 @@ def consume_right(params, C: gl.constexpr):
     row, odd, kv_count = pipe.first_row(params), 0, 0
     ptx.named_barrier_arrive(pipe.P_FREE, CONSUMERS)
     while tl.condition(row >= 0, disable_licm=True):
-        acc, last = zeros(128), False
+        acc, last = ptx.zeros(128), False
         while not last:
             acc, last = _right_pv(acc, kv_count, thread)
             kv_count += 1

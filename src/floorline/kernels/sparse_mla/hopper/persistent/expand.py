@@ -167,14 +167,6 @@ def _own_bit(keys, thread):
 
 
 @jit
-def _blank(COUNT: gl.constexpr):
-    words = ()
-    for _ in gl.static_range(COUNT):
-        words += (gl.to_tensor(0),)
-    return words
-
-
-@jit
 def _load_listed(old, tokens, in_first, other, thread, HALF: gl.constexpr, C: gl.constexpr):
     """Start loading a half, once the `other` has landed: ptxas counts all loads together, so a wait is for them all."""
     valid = _own_bit(tokens.keys, thread) & (fresh(other[len(other) - 1]) >= 0)  # no scale is negative
@@ -190,7 +182,7 @@ def expand(q, lists, caches, divisors, params, C: gl.constexpr):
     thread, kv_count = ptx.thread_index() & 255, -1
     ahead = _first_step(pipe.first_row(params), gl.to_tensor(0), lists)
     index = _load_index(ahead, lists, thread)
-    left, right = _blank(18), _blank(22 if C.first == V4 else 18)
+    left, right = ptx.zeros(18, gl.int32), ptx.zeros(22 if C.first == V4 else 18, gl.int32)
     nowhere = gl.to_tensor(0).to(gl.int64)
     held, first, last, live = Tokens(nowhere, nowhere, gl.to_tensor(0)), False, False, True  # the step in `left`
     while tl.condition(live, disable_licm=True):
