@@ -149,10 +149,12 @@ def test_the_decoder_builds_no_mask_and_its_tiles_are_served(monkeypatch):
         return torch.randn(shape, generator=generator).bfloat16().to(device, dtype)
 
     monkeypatch.setattr(module, "randn_tensor", noise)
-    latents = torch.randn(1, 8, 2, 1, 2, device=DEVICE, dtype=torch.bfloat16)
+    # Rounding alone moves one draw's error from 1.1% to 2.4%, so several are pooled where they are cheap.
+    draws = torch.randn(8 if DEVICE.type == "cuda" else 1, 1, 8, 2, 1, 2, device=DEVICE, dtype=torch.bfloat16)
 
     def decode(decoder):
-        return decoder.decode(latents.to(decoder.dtype), torch.Generator().manual_seed(0)).sample.float()
+        videos = [decoder.decode(each.to(decoder.dtype), torch.Generator().manual_seed(0)).sample for each in draws]
+        return torch.cat(videos).float()
 
     with enable(model) as handle:
         got = decode(model)

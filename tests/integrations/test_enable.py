@@ -32,7 +32,12 @@ INT8_ALLOWED = 3  # times the stock model's error
 def _without_fla(monkeypatch):
     """Have the stock Qwen3.5 take transformers' torch code. fla, if installed, autotunes for minutes on a GPU."""
     for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
-        monkeypatch.setattr(modeling_qwen3_5, name, inspect.unwrap(getattr(modeling_qwen3_5, name)))
+        function = getattr(modeling_qwen3_5, name)
+        if isinstance(function, torch.nn.Module):  # where the package `kernels` is installed
+            function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+        plain = inspect.unwrap(function)
+        assert plain.__code__.co_name == name
+        monkeypatch.setattr(modeling_qwen3_5, name, plain)
 
 
 @pytest.fixture
