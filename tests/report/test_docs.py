@@ -98,6 +98,13 @@ def test_the_model_set_and_the_newest_triton_have_tables_once_they_are_recorded(
     assert "| alpha | 2/2 | 1.21 | 1.33 |" in made["newest-triton"]
 
 
+def test_the_readme_shows_the_fresher_run(root, monkeypatch):
+    save(store.RECORDED.with_name("h200"), contest(10, 8, 5, name="gamma", device="NVIDIA H200"))
+    assert docs.blocks(root)["headline"].startswith("On an NVIDIA H100")
+    monkeypatch.setattr(docs.Summary, "stale", property(lambda summary: "H100" in summary.device))
+    assert docs.blocks(root)["headline"].startswith("On an NVIDIA H200")
+
+
 def test_a_scoreboard_names_the_definitions_that_it_lacks(root):
     three = [record(10, name="gemm_n4096_k4096", axes={"M": rows}) for rows in (1, 2, 4)]
     shutil.rmtree(store.RECORDED)
