@@ -44,7 +44,7 @@ def test_its_hopper_kernels_pass_the_selftest_that_an_unrecorded_triton_asks_for
             for call in record_calls(case.ours(meta_inputs(builtin, axes)), dry=True, device=device_info(DEVICE))
         }
     faults = {
-        plan: selftest._run(c.op, plan, DEVICE, *c.op.selftest_sizes(c.problem), *c.op.selftest_form(c.args))
+        plan: selftest._run(c.op, plan, DEVICE, *c.op.selftest_form(c.args))
         for plan, c in calls.items()
         if c.implementation == "hopper"
     }

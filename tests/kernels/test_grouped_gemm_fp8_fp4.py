@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -259,7 +260,7 @@ def test_the_skinny_kernel_at_every_split_of_k(k):
 
 @pytest.mark.parametrize(("k", "tested"), [(288, 288), (8224, 1312)])
 def test_the_self_test_shares_the_calls_k_unless_that_is_huge(k, tested):
-    own = op._OP.selftest_sizes(planner.Problem(1, 8, 48, k, 32, True))
+    own = op._OP.selftest_form(SimpleNamespace(a=torch.empty(1, k, device="meta")))
     (call,) = record_calls(op._selftest(torch.device("cpu"), *own), dry=True, implementation="reference")
     assert call.problem.k == tested
 

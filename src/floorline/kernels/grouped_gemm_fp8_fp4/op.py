@@ -111,7 +111,7 @@ _OP = Op(
         a=args.a, a_scale=args.a_scale, w=args.w, w_scale=args.w_scale, offsets=args.offsets, out=args.out
     ),
     selftest=_selftest,
-    selftest_sizes=lambda problem: (problem.k,) if problem.k <= MAX_SELFTEST_K else (),
+    selftest_form=lambda args: (k,) if (k := args.a.shape[1]) <= MAX_SELFTEST_K else (),
     matmul_flops=lambda args: spec.flops({"M": args.a.shape[0], "N": args.w.shape[1], "K": args.a.shape[1]}),
     touched=lambda args: touched_entries(args, ("w", "w_scale"), args.a.shape[0], 1, args.offsets),
 )

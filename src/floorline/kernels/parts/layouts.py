@@ -16,12 +16,6 @@ def arange_3d(size: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @jit
-def split_columns(values):
-    """Return the left and the right half of a tile's columns."""
-    return values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
-
-
-@jit
 def add(x, y):
     """Combine for `gl.associative_scan`, since Gluon has no `cumsum`."""
     return x + y

@@ -368,6 +368,12 @@ def cp_async_mbarrier_hold(address):
 
 
 @jit
+def redux_add(x):
+    """Return the sum of the warp's int32 `x`."""
+    return _asm("redux.sync.add.s32 $0, $1, -1;", "=r,r", [x])
+
+
+@jit
 def redux_min(x):
     """Return the warp's least `x`, in a uniform register."""
     return _asm("redux.sync.min.u32 $0, $1, -1;", "=r,r", [x])

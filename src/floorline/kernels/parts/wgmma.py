@@ -180,3 +180,12 @@ def tma_store_commit():
 def tma_store_wait_read():
     """Wait until the thread's committed stores have read their shared memory."""
     gl.inline_asm_elementwise("cp.async.bulk.wait_group.read 0; // $0", "=r", [], gl.int32, False, 1)
+
+
+@jit
+def scale_rows(fragment, factors):
+    """Multiply an accumulator by a factor for each of the thread's two rows."""
+    products = ()
+    for i in gl.static_range(len(fragment)):
+        products += (fragment[i] * factors[i // 2 % 2],)
+    return products

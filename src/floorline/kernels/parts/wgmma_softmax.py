@@ -33,9 +33,9 @@ def mask_columns(scores, low, high):
 
 
 @jit
-def init_softmax(SIZE: gl.constexpr, KEYS: gl.constexpr, LOWEST: gl.constexpr = FP32_LOWEST):
+def init_softmax(SIZE: gl.constexpr, KEYS: gl.constexpr):
     """Return acc, the maximum and row_sum before any key."""
-    row_max = gl.full([64], LOWEST, gl.float32, gl.SliceLayout(1, mma_layout(KEYS)))
+    row_max = gl.full([64], FP32_LOWEST, gl.float32, gl.SliceLayout(1, mma_layout(KEYS)))
     return gl.zeros([64, SIZE], gl.float32, mma_layout(SIZE)), row_max, gl.zeros([64, 8], gl.float32, mma_layout(8))
 
 
@@ -60,16 +60,6 @@ def softmax_step(scores, raw_max, row_sum, scale):
     raw_max, row_scale, shift, alpha = update_raw_max(raw_max, _row_max(scores), scale, RESCALE_THRESHOLD)
     probs = gl.exp2(scores * row_scale[:, None] - shift[:, None])
     return probs, raw_max, _add_probs(row_sum, alpha, probs), alpha
-
-
-@jit
-def prescaled_softmax_step(scores, row_max, row_sum):
-    """Return probs, the new row_max and row_sum, and alpha. `scores` are scaled, and `row_max` starts at -inf."""
-    step_max = gl.max(scores, 1)
-    new_max = gl.where(step_max > row_max + RESCALE_THRESHOLD, step_max, row_max)
-    shift = gl.where(new_max == -math.inf, 0.0, new_max)  # a query that has seen no key gets probs of 0, not NaN
-    alpha, probs = gl.exp2(row_max - shift), gl.exp2(scores - shift[:, None])
-    return probs, new_max, _add_probs(row_sum, alpha, probs), alpha
 
 
 @constexpr_function

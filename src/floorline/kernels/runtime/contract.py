@@ -64,9 +64,8 @@ class OpContract(Generic[A]):
     )  # output -> the one input whose memory it may take over
     max_length: Callable[[Any], float] = lambda problem: math.inf  # the greatest `length` that `check` lets pass
     selftest: Callable[..., Callable[[], Any]] | None = None  # builds, on a device, the call that checks a kernel
-    # Further arguments of `selftest`: sizes of a Problem that a kernel is compiled for, so that it is compiled once.
-    selftest_sizes: Callable[[Any], tuple[int, ...]] = lambda problem: ()
-    selftest_form: Callable[[A], tuple[Any, ...]] = lambda args: ()  # likewise, of what only the arguments say
+    # Further arguments of `selftest`: what of a call its kernel is compiled for, so that it is compiled once.
+    selftest_form: Callable[[A], tuple[Any, ...]] = lambda args: ()
     # For `floorline fusion`, which passes traced tensors. Other arithmetic is taken to hide behind memory traffic.
     matmul_flops: Callable[[A], int] | None = None
     touched: Callable[[A], Mapping[str, Touched]] = lambda args: {}  # the tensors that a call touches only in part

@@ -20,7 +20,6 @@ fence_async_shared, mbarrier, tma = hopper.fence_async_shared, hopper.mbarrier, 
 warpgroup_mma, warpgroup_mma_wait = hopper.warpgroup_mma, hopper.warpgroup_mma_wait
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 async_commit, async_wait = async_copy.commit_group, async_copy.wait_group
-async_arrive = async_copy.mbarrier_arrive
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait

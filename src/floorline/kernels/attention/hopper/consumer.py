@@ -131,7 +131,7 @@ def _mainloop(q_count, kv_count, blocks, scoring, warp, lane, C: gl.constexpr):
         if count < last:
             message = _wait_k(count + 1, lane, C)
         if grown:
-            acc = softmax.scale_rows(acc, alphas)
+            acc = wgmma.scale_rows(acc, alphas)
 
     consumer_wait(last, C.v)
     acc = wgmma.wgmma_rs(acc, p, buffer_of(last, C.v), C.row_bytes, C.dtype)
@@ -149,7 +149,7 @@ def _mainloop(q_count, kv_count, blocks, scoring, warp, lane, C: gl.constexpr):
         consumer_release(last, C.v)
     if C.cache == "int8":  # bf16's range ends where fp32's does, so this cannot wait until the rows are normalised
         acc = softmax.clamp_rows(acc, [total * (HEADROOM * BF16_MAX) for total in sums])
-    return softmax.scale_rows(acc[: C.v_size // 2], (upper_factor, lower_factor)), (upper_lse, lower_lse)
+    return wgmma.scale_rows(acc[: C.v_size // 2], (upper_factor, lower_factor)), (upper_lse, lower_lse)
 
 
 @jit

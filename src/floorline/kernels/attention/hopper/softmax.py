@@ -37,14 +37,6 @@ def of_row(fragment, ROW: gl.constexpr):
 
 
 @jit
-def scale_rows(fragment, factors):
-    products = ()
-    for i in gl.static_range(len(fragment)):
-        products += (fragment[i] * factors[i // 2 % 2],)
-    return products
-
-
-@jit
 def clamp_rows(fragment, limits):
     """Apply `clamp_rounding`, if any value of the warp is beyond its row's limit. That test costs a quarter as much."""
     beyond = gl.to_tensor(False)

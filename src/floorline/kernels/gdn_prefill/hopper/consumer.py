@@ -20,6 +20,7 @@ from floorline.kernels.gdn_prefill.hopper import instructions as op
 from floorline.kernels.gdn_prefill.hopper import stages
 from floorline.kernels.gdn_prefill.hopper.stages import SIZE, STAGES, STEP, TILE, TOKENS_TILE, kind
 from floorline.kernels.parts import ptx
+from floorline.kernels.parts.wgmma import scale_rows
 from floorline.kernels.runtime.gluon import gl, jit
 
 
@@ -96,14 +97,6 @@ def _by_column(values, factors):
 
 
 @jit
-def _by_row(values, factors):
-    products = ()
-    for i in gl.static_range(len(values)):
-        products += (values[i] * factors[i // 2 % 2],)
-    return products
-
-
-@jit
 def _row_max(values, least):
     """Return the largest magnitude in each of the thread's two rows, or `least` where that is more."""
     found = ()
@@ -156,8 +149,8 @@ def _fp16_update(acc, unit, largest, decay, updates):
     """Return the decayed state and the updates' words in one new `unit`, and that. It keeps the state under 2^80."""
     least = [gl.maximum(x * 2.0**-64, 2.0**-80) for x in _by_column(largest, unit)]
     up, down = _fp16_scales(_row_max(updates, least))
-    acc = _by_row(acc, [gl.minimum(x, 2.0**126) for x in _by_column([decay * x for x in unit], up)])
-    return acc, op.pack_all(_by_row(updates, up), "f16"), down
+    acc = scale_rows(acc, [gl.minimum(x, 2.0**126) for x in _by_column([decay * x for x in unit], up)])
+    return acc, op.pack_all(scale_rows(updates, up), "f16"), down
 
 
 @jit
@@ -171,7 +164,7 @@ def _step(acc, unit, smem, own, lane_offset, header, following, S: gl.constexpr)
         tiny = gl.to_tensor(2.0**-100)
         largest = _row_max(acc, (tiny, tiny))
         up, down = _fp16_scales(largest)
-        state, down = op.pack_all(_by_row(acc, up), "f16"), _by_column(down, unit)
+        state, down = op.pack_all(scale_rows(acc, up), "f16"), _by_column(down, unit)
     else:
         state = op.pack_all(acc, "bf16")
     COLUMNS: gl.constexpr = 2 * STEP if S.output else STEP
@@ -187,7 +180,7 @@ def _step(acc, unit, smem, own, lane_offset, header, following, S: gl.constexpr)
     if not S.fp16 and not ptx.vote_all(decay == 1.0):  # But for the branch, ptxas would put this after the wait.
         acc = [x * decay for x in acc[:FIRST]] + acc[FIRST:]
     products = op.wgmma_wait(products, 0)
-    sk = _by_row(products[:16], down) if S.fp16 else products[:16]
+    sk = scale_rows(products[:16], down) if S.fp16 else products[:16]
     residual = op.plus(op.unpack_all(v, kind(S)), _by_column(sk, k_factors))
     updates = op.wgmma_tf32((), _small_operand(residual, S), smem.inverse)
     op.wgmma_commit()
@@ -201,7 +194,7 @@ def _step(acc, unit, smem, own, lane_offset, header, following, S: gl.constexpr)
             out = op.pinned(_by_column(out, q_factors))
         op.scheduling_barrier()
     elif S.output:
-        out = _by_row(_by_column(out, q_factors), down)
+        out = scale_rows(_by_column(out, q_factors), down)
     updates = _by_column(op.wgmma_wait(updates, 0), betas)
     if S.output:
         out = op.wgmma_tf32(out, _small_operand(updates, S), smem.scores)
@@ -309,7 +302,7 @@ def consumer(acc, begin, end, warp, rows, scale, S: gl.constexpr):
                 _release(stage, rows, S)
                 stage, parity, step = following[0], following[1], step + 1
             if step < end:
-                acc = _serial_step(_by_row(acc, unit) if S.fp16 else acc, stages.buffers(stage, S), warp, scale, S)
+                acc = _serial_step(scale_rows(acc, unit) if S.fp16 else acc, stages.buffers(stage, S), warp, scale, S)
                 _release(stage, rows, S)
                 stage, parity = _following(stage, parity)
                 step, unit = step + 1, _ones()
@@ -320,4 +313,4 @@ def consumer(acc, begin, end, warp, rows, scale, S: gl.constexpr):
             acc, unit, header = _step(acc, unit, smem, smem.v + own, (lane & 3) * 32, header, following, S)
             _release(stage, rows, S)
             stage, parity = following[0], following[1]
-    return _by_row(acc, unit) if S.fp16 else acc
+    return scale_rows(acc, unit) if S.fp16 else acc

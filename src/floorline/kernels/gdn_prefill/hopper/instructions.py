@@ -202,11 +202,6 @@ def warp_cumsum(x):
 
 
 @jit
-def warp_sum(x):
-    return ptx._asm("redux.sync.add.s32 $0, $1, -1;", "=r,r", [x])
-
-
-@jit
 def warp_max(x):
     return ptx._asm("redux.sync.max.s32 $0, $1, -1;", "=r,r", [x])
 

@@ -105,7 +105,7 @@ def _ranked(batch, rank, S: gl.constexpr):
         own = op.shfl(own, place & 31)
         for i in gl.static_range(len(priorities)):
             ahead += (priorities[i] > own).to(gl.int32)
-        ptx.st_shared_b32(mailbox(S), base + place, op.warp_sum(ahead) == rank - base)
+        ptx.st_shared_b32(mailbox(S), base + place, ptx.redux_add(ahead) == rank - base)
     ptx.sync_cta()
     return ptx.opaque(ptx.ld_shared_b32(mailbox(S)))
 

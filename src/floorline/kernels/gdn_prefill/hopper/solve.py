@@ -216,7 +216,7 @@ def _mode(upper, strictly, S: gl.constexpr):
         for i in gl.static_range(4):
             largest = gl.maximum(largest, gl.maximum(gl.abs(upper[_at(i, i)][0]), gl.abs(upper[_at(i, i)][1])))
         squares = gl.where(largest > STRONGEST_WRITE, 2.0 * _UNEVEN, squares)
-    total = op.warp_sum((gl.minimum(squares, 2.0 * _UNEVEN) * 256.0).to(gl.int32))
+    total = ptx.redux_add((gl.minimum(squares, 2.0 * _UNEVEN) * 256.0).to(gl.int32))
     chunked = gl.where(total > 256 * _ALIKE, stages.TWO_PARTS, stages.PLAIN)
     return gl.where(total > 256 * _UNEVEN, stages.SERIAL, chunked)
 

@@ -9,7 +9,7 @@ Gluon has no atomics on shared memory, so this memory is declared and reached in
 """
 
 from floorline.kernels.parts.layouts import add
-from floorline.kernels.parts.ptx import ld_shared_b32
+from floorline.kernels.parts.ptx import ld_shared_b32, redux_add
 from floorline.kernels.qsa_index_topk.addressing import TOPK, load_length, scores_pointer
 from floorline.kernels.runtime.gluon import barrier, gl, griddep_wait, jit
 
@@ -79,7 +79,7 @@ def _scan_threads(scratch, count):
     _st_shared_b32(scratch + 4 * (WARP_SUMS + warp), in_warp, lane == 31)
     barrier()
     earlier = gl.where(lane < warp, ld_shared_b32(scratch + 4 * (WARP_SUMS + lane)), 0)
-    earlier = gl.inline_asm_elementwise("redux.sync.add.s32 $0, $1, -1;", "=r,r", [earlier], gl.int32, False, 1)
+    earlier = redux_add(earlier)
     return earlier + in_warp - count
 
 

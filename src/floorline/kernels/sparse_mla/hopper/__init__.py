@@ -51,7 +51,7 @@ def _descriptors(args: Args) -> list[Any]:
     (rows, heads, _), descriptors = args.q.shape, []
     for meta, box in ((args.q, (4, TILE)), (args.output, (1, 16))):
         strides = (meta.strides[0], TILE, meta.strides[1], 1)
-        view = replace(meta, shape=(rows, HEAD_DIM // TILE, heads, TILE), strides=strides)
+        view = meta.viewed((rows, HEAD_DIM // TILE, heads, TILE), strides)
         descriptors.append(tma_descriptor(view, 1, *box, TILE))
     return descriptors
 

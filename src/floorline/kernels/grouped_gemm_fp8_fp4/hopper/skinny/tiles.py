@@ -14,11 +14,6 @@ class Tile(NamedTuple):
 
 
 @jit
-def _warp_sum(x):
-    return gl.inline_asm_elementwise("redux.sync.add.s32 $0, $1, -1;", "=r,r", [x], gl.int32, False, 1)
-
-
-@jit
 def _row_tiles(rows, S: gl.constexpr):
     gl.static_assert(S.rows == 8)
     return (rows + 7) >> 3
@@ -32,7 +27,7 @@ def index_tiles(params, S: gl.constexpr):
         counts += (group_rows(params.offsets, 32 * i + lane, params.experts, params.m)[1],)
     for i in gl.static_range(S.rounds):
         start = gl.where(lane == i, tiles, start)
-        tiles += _warp_sum(_row_tiles(counts[i], S))
+        tiles += ptx.redux_add(_row_tiles(counts[i], S))
         end = gl.where(lane >= i, tiles, end)
     return tiles, (start, end)
 

@@ -17,7 +17,6 @@ from floorline.kernels.sparse_mla.hopper.persistent.softmax import (
     new_softmax,
     quad_max,
     quad_sum,
-    scale_heads,
     softmax_step,
 )
 from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, st_shared
@@ -45,7 +44,7 @@ def _store_tile(words, thread, SLOT: gl.constexpr):
 @jit
 def _stage_tile(values, factors, thread, SLOT: gl.constexpr):
     """Normalise a tile of O, and store it for TMA."""
-    _store_tile(wgmma.pack_pairs(scale_heads(values, factors), "bf16"), thread, SLOT)
+    _store_tile(wgmma.pack_pairs(wgmma.scale_rows(values, factors), "bf16"), thread, SLOT)
 
 
 @jit
@@ -177,7 +176,7 @@ def _right_pv(acc, kv_count, thread):
     ptx.fence_proxy_async()
     alphas = ld_shared(_by_head(thread), pipe.ALPHAS, 2, gl.float32)
     if not ptx.vote_all((alphas[0] == 1) & (alphas[1] == 1)):
-        acc = scale_heads(acc, alphas)
+        acc = wgmma.scale_rows(acc, alphas)
     if last:
         _wait_sent(0)  # the left consumer is about to stage its half
     ptx.named_barrier_sync(pipe.QK_ISSUED, CONSUMERS)

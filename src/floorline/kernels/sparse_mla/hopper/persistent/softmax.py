@@ -4,7 +4,7 @@
 import math
 from typing import Any, NamedTuple
 
-from floorline.kernels.parts import ptx
+from floorline.kernels.parts import ptx, wgmma
 from floorline.kernels.parts.softmax import rounded_product, update_max
 from floorline.kernels.runtime.gluon import gl, jit
 
@@ -38,14 +38,6 @@ def quad_sum(x):
 
 
 @jit
-def scale_heads(fragment, factors):
-    scaled = ()
-    for i in gl.static_range(len(fragment)):
-        scaled += (fragment[i] * factors[i // 2 % 2],)
-    return scaled
-
-
-@jit
 def _hide_invalid(scores, step, lane):
     keys, hidden = (step.low_keys >> 2 * (lane & 3), step.high_keys >> 2 * (lane & 3)), ()
     for i in gl.static_range(32):
@@ -76,7 +68,7 @@ def softmax_step(products, state, acc, step, all_valid, scale, lane, FIRST: gl.c
     elif not ptx.vote_all(~((own[0] > maxima[0] + RESCALE_THRESHOLD) | (own[1] > maxima[1] + RESCALE_THRESHOLD))):
         upper, lower = update_max(maxima[0], quad_max(own[0])), update_max(maxima[1], quad_max(own[1]))
         maxima, alphas = (upper[0], lower[0]), (upper[2], lower[2])
-        acc = scale_heads(acc, alphas)
+        acc = wgmma.scale_rows(acc, alphas)
     shifts = gl.where(maxima[0] == -math.inf, 0.0, maxima[0]), gl.where(maxima[1] == -math.inf, 0.0, maxima[1])
     probs, sums = (), (state.row_sum[0] * alphas[0], state.row_sum[1] * alphas[1])
     for i in gl.static_range(0, 32, 4):
