@@ -28,6 +28,17 @@ def test_drift_hits_all_candidates_alike():
     assert first == pytest.approx(second, rel=0.005)
 
 
+def test_a_kernel_that_is_slow_for_several_calls_after_a_rival_gets_its_time_alone():
+    timer, history = FakeTimer(), []
+
+    def call(name):
+        timer.spend(14 if history[-8:] == [name] * 8 else 17)
+        history.append(name)
+
+    steps = [Step(functools.partial(call, name)) for name in "abc"]
+    assert [set(each.samples) for each in timing.interleave(timer, steps, [14] * 3, "cold", 0)] == [{14}] * 3
+
+
 @pytest.mark.parametrize(("mode", "flushed"), [("cold", True), ("warm", False), ("sustained", False)])
 def test_only_cold_calls_follow_a_flush(mode, flushed):
     timer = FakeTimer()
@@ -52,7 +63,7 @@ def test_a_warm_up_lasts_until_the_time_has_settled(us_of_call, patience_s, sett
 
 def test_rounds_from_before_a_kernel_settled_are_dropped():
     timer, calls = FakeTimer(), itertools.count()
-    late = Step(lambda: timer.spend(400 if next(calls) < 80 else 100))
+    late = Step(lambda: timer.spend(400 if next(calls) < 60 else 100))
     series = timing.interleave(timer, [late, steady(timer, 400)], [400, 400], "cold", 0)
     assert [each.samples for each in series] == [[100] * 60, [400] * 100]
 
@@ -91,7 +102,7 @@ def test_rounds_stop_when_the_median_is_known_or_the_budget_is_spent(monkeypatch
 @pytest.mark.parametrize("mode", ["cold", "sustained"])
 def test_one_call_that_left_no_trace_is_noticed(mode):
     timer, calls = FakeTimer(), itertools.count()
-    missed = Step(lambda: timer.spend(0 if next(calls) == (150 if mode == "sustained" else 51) else 400))
+    missed = Step(lambda: timer.spend(0 if next(calls) == (150 if mode == "sustained" else 52) else 400))
     series = timing.interleave(timer, [missed, steady(timer, 400)], [400, 400], mode, 0)
     assert [each.empty for each in series] == [True, False]
 

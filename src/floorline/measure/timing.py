@@ -27,9 +27,9 @@ CLOSE_TIMES = 0.02  # a block is good to 1%, so only two times this near need mo
 ROUGH_SHARE = 0.1  # of a block: for a candidate so far behind that its exact time decides nothing
 MAX_BLOCK_CALLS = 10_000  # the host cannot launch and trace many more in a block's time
 ROUND_US = 10_000  # timed work per candidate and round, at most
-# A rival's call evicts a kernel's instructions from the SMs, which the L2 flush does not: that cost FlashMLA's decode
-# 4 us of 17. A call shorter than this therefore follows an untimed call of its own.
-LEAD_IN_BELOW_US = 500
+# After a rival's call, a kernel can take several calls to regain its time alone: FlashMLA's one-row decode loses 3 us
+# of 17. So candidates alternate in stretches of calls, each after untimed ones, and too short for the clock to drift.
+STRETCH_US, STRETCH_LEAD_IN_US, MAX_STRETCH_CALLS = 1000, 500, 10
 MIN_ROUNDS = 3
 HALF_WIDTH = 0.005
 TICKS = 1.5  # a median that lies between two neighbouring ticks of the timer is as well known as it will ever be
@@ -173,22 +173,23 @@ def _stretches(timer: Timer, step: Step, mode: Mode, estimate_us: float, *, mixe
     steps = _steps_of_turn(timer, step, mode, estimate_us)
     if not mixed:
         return [steps]
-    short = estimate_us < LEAD_IN_BELOW_US and timer.method != "host clock"
-    return [[replace(step, timed=False), step] if short else [step] for step in steps]
+    if timer.method == "host clock":
+        return [[each] for each in steps]
+    us = max(estimate_us, 1.0)
+    lead_in = [replace(step, timed=False)] * min(MAX_STRETCH_CALLS, int(STRETCH_LEAD_IN_US / us))
+    length = max(1, min(MAX_STRETCH_CALLS, int(STRETCH_US / us)))
+    return [lead_in + steps[first : first + length] for first in range(0, len(steps), length)]
 
 
 def _shared_round(
     timer: Timer, turns: Sequence[list[list[Step]]], mode: Mode, rng: random.Random
 ) -> list[list[Sample]]:
-    """Time one round, for samples by candidate. The order is shuffled, so that none always follows another."""
-    found = [list[Sample]() for _ in turns]
-    schedule = [
-        (i, step)
-        for n in range(max(map(len, turns), default=0))
-        for i in rng.sample(range(len(turns)), len(turns))
-        if n < len(turns[i])
-        for step in turns[i][n]
-    ]
+    """Time one round, for samples by candidate. The order is shuffled, so that none always follows another, and then
+    reversed, so that a steady drift cancels."""
+    found, order, schedule = [list[Sample]() for _ in turns], list(range(len(turns))), list[tuple[int, Step]]()
+    for n in range(max(map(len, turns), default=0)):
+        order = order[::-1] if n % 2 else rng.sample(order, len(order))
+        schedule += [(i, step) for i in order if n < len(turns[i]) for step in turns[i][n]]
     samples = timer.run([step for _, step in schedule], flush=mode == "cold") if schedule else []
     for i, sample in zip((i for i, step in schedule if step.timed), samples, strict=True):
         found[i].append(sample)
