@@ -51,7 +51,7 @@ def test_the_self_test_is_keyed_by_the_kernels_that_it_launches():
         from floorline.kernels.runtime import selftest
         compile_only.target(H100)
         plans = [plan.default(plan.Problem(rows, 4096, 4096, True), H100) for rows in (4096, 4096, 1)]
-        print(json.dumps([selftest._kernel_hashes(op._OP, each, H100) for each in plans]))
+        print(json.dumps([[k.compile().hash for k in selftest._launches(op._OP, each, H100)] for each in plans]))
     """
     first, again, other = json.loads(python("-c", textwrap.dedent(program)))
     assert first == again != other

@@ -127,9 +127,14 @@ def default(problem: Problem, device: Device) -> Plan:
     return skinny or tiled_default(problem, device)
 
 
-def heights(plan: Plan) -> tuple[int, ...]:
-    """Return the heights of tile that a Gluon plan has a mainloop for. A tall plan seldom needs the lowest."""
-    return (*((8, 16) if plan.rows <= 64 else ()), *range(32, plan.rows + 1, 16))
+def heights(plan: Plan, compiles_slowly: bool) -> tuple[int, ...]:
+    """Return the heights of tile that a Gluon plan has a mainloop for. A tall plan seldom needs the lowest.
+
+    Those under 64 gain it least, since their `wgmma` takes as long as one of 64, so a slow compiler is spared them.
+    """
+    if plan.rows <= 64:
+        return 8, 16, *range(32, plan.rows + 1, 16)
+    return (*range(64 if compiles_slowly else 32, plan.rows + 1, 16),)
 
 
 def span(problem: Problem, plan: Plan) -> int:

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +109,11 @@ def triton_version() -> str:
     return _triton().__version__
 
 
+def compiles_slowly() -> bool:
+    """Return whether this Triton is one after 3.6, which take much longer over a kernel with many scalars."""
+    return not triton_version().startswith("3.6.")
+
+
 def interpreting() -> bool:
     return HAVE_TRITON and bool(_triton().knobs.runtime.interpret)
 
@@ -126,6 +131,21 @@ def without_torchs_ptxas() -> Iterator[None]:
         yield
     finally:
         os.environ["TRITON_PTXAS_PATH"] = chosen
+
+
+def start_driver() -> object:
+    """Return Triton's driver. With a cold cache, the first call waits for a C compiler."""
+    return _triton().runtime.driver.active
+
+
+def hash_triton() -> None:
+    """Have Triton hash its own files, as it does once before it first compiles."""
+    _triton().runtime.cache.triton_key()
+
+
+def compile_key(kernel: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Return what is equal for two launches of one compiled kernel."""
+    return kernel.cache_key, specialization(kernel, arguments), *options.items()
 
 
 def specialization(kernel: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:

@@ -87,7 +87,11 @@ class Launch:
 
     def compile(self) -> Any:
         with COMPILE_LOCK, compat.without_torchs_ptxas():
-            return self.kernel.warmup(*self.arguments, grid=self.grid, **COMMON_OPTIONS, **self.options)
+            return self.compile_unlocked()
+
+    def compile_unlocked(self) -> Any:
+        """For a thread that works for the one that holds the lock."""
+        return self.kernel.warmup(*self.arguments, grid=self.grid, **COMMON_OPTIONS, **self.options)
 
     def through_triton(self, tensors: Sequence[torch.Tensor | None]) -> Callable[[], None]:
         """Return a plain `kernel[grid](...)` call: for the interpreter, and as the baseline of host time."""

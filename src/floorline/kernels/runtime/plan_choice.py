@@ -101,7 +101,7 @@ def choose_plan(
     reason, final = unavailable_reason("hopper", device), True
     if not reason:
         gpu = tensors_on if tensors_on and not overrides.device else current_gpu()
-        reason, final = selftest.outcome(op, plan, device, gpu, *op.selftest_form(args))
+        reason, final = selftest.outcome(op, args, problem, plan, device, gpu)
     if not reason:
         return plan, True
     if pinned:

@@ -2,16 +2,19 @@
 """The skinny GEMM alone, or a kernel that widens the activations to bf16 and the tiled GEMM, which starts beside it."""
 
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper.fp4 import activation_factor, to_operand
-from floorline.kernels.grouped_gemm_fp8_fp4.hopper.gemm import Lines, Tensors, gemm_launch
+from floorline.kernels.grouped_gemm_fp8_fp4.hopper.gemm import Lines, Tensors, gemm_launch, grouped_stream_kernel
 from floorline.kernels.grouped_gemm_fp8_fp4.hopper.skinny.kernel import skinny_launch
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import LINE, Args, Plan, Problem
 from floorline.kernels.grouped_gemm_fp8_fp4.tile_scheduler import surely_owned
 from floorline.kernels.planning import ceil_div
+from floorline.kernels.runtime.early_inlining import inline_early
 from floorline.kernels.runtime.gluon import gl, griddep_launch_dependents, jit
 from floorline.kernels.runtime.launch import Launch
 
 LINE_BYTES = gl.constexpr(LINE)
 ROWS, DEPTH = gl.constexpr(8), gl.constexpr(256)  # of a program that widens
+
+inline_early(grouped_stream_kernel)
 
 
 @jit

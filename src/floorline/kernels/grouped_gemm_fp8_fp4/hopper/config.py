@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from floorline.kernels.grouped_gemm_fp8_fp4.plan import CONSUMER_COLUMNS, WEIGHT_GROUP, Plan, heights
 from floorline.kernels.planning import ceil_div
+from floorline.kernels.runtime.compat import compiles_slowly
 
 BOX_K = 64  # activations lie in boxes of this depth, which in bf16 is the 128 bytes of wgmma's swizzle
 BOX_ROWS = 32  # of a TMA load of activations
@@ -58,7 +59,7 @@ def configure(k: int, experts: int, plan: Plan, gated: bool, segments: int) -> C
         k=k,
         groups=k // WEIGHT_GROUP,
         steps=steps,
-        heights=sum(1 << height // 8 for height in heights(plan)),
+        heights=sum(1 << height // 8 for height in heights(plan, compiles_slowly())),
         rows=plan.rows,
         columns=plan.columns,
         depth=plan.depth,

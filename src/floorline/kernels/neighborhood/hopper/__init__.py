@@ -6,10 +6,13 @@ from floorline.kernels.neighborhood.arguments import kernel_arguments
 from floorline.kernels.neighborhood.hopper.mma import neighborhood_mma_kernel
 from floorline.kernels.neighborhood.hopper.wgmma import neighborhood_wgmma_kernel
 from floorline.kernels.neighborhood.plan import Args, Plan, Problem, Sizes, schedule, sizes, tile_count
+from floorline.kernels.runtime.early_inlining import inline_early
 from floorline.kernels.runtime.gluon import gl
 from floorline.kernels.runtime.launch import Launch
 
 PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+
+inline_early(neighborhood_mma_kernel)
 
 
 def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:

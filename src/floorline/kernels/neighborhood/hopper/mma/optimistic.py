@@ -78,16 +78,15 @@ def _attend(queue, kv_count, stage, warp, lane, scale, S: gl.constexpr):
         if step >= 0:
             if STEPS[step].loads:
                 v = _read_block(v, stage, STEPS[step].block, 1, S)
-            mask, new_queue = halves.block_mask(lane, STEPS[step].block, STEPS[step].half, S), ()
+            mask, new = halves.block_mask(lane, STEPS[step].block, STEPS[step].half, S), ()
             for i in gl.static_range(len(queue)):
-                half = Half(*queue[i])
                 if i % 2 == STEPS[step].half:
-                    half = _softmax_pv(half, scores[i // 2], mask, v.fragments, scale, S)
-                    ptx.st_shared_v2(stage, half.row_sum, never)
+                    new += (_softmax_pv(Half(*queue[i]), scores[i // 2], mask, v.fragments, scale, S),)
+                    ptx.st_shared_v2(stage, Half(*new[i // 2]).row_sum, never)
                 if step > 0 and i == len(queue) - 2 + STEPS[step - 1].half:
                     ptx.st_shared_b32(stage, Half(*queue[i]).acc[3][0], never)
-                new_queue += (half,)
-            queue = new_queue
+            # In one assignment, since Triton walks the whole of a tuple in each.
+            queue = [new[i // 2] if i % 2 == STEPS[step].half else queue[i] for i in (0, 1, 2, 3, 4, 5)[: len(queue)]]
             if S.kx <= 5 and step == len(STEPS) // 2 - 1:
                 common.consumer_wait(kv_count, S)
     return queue
