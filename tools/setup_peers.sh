@@ -12,13 +12,18 @@ install() { python -m pip install -c constraints/gpu.txt -c constraints/peers.tx
 set_up() {
     case ${1%==*} in
     fla-core) install "$1" einops ;;
-    flash-attn-4 | flashinfer-python | quack-kernels) install "$1" 'nvidia-cutlass-dsl[cu13]' ;;
+    flash-attn-4 | quack-kernels) install "$1" 'nvidia-cutlass-dsl[cu13]' ;;
+    # Without its NCCL packages, which serve several GPUs and do not resolve on every index.
+    flashinfer-python)
+        install 'nvidia-cutlass-dsl[cu13]' apache-tvm-ffi click cuda-python cuda-tile einops ninja nvidia-cudnn-frontend \
+            nvidia-ml-py portalocker requests tabulate tqdm && install --no-deps "$1"
+        ;;
     # These ask for another torch or tvm-ffi than their libraries need.
     sgl-deep-gemm) install apache-tvm-ffi && install --no-deps "$1" ;;
     sgl-flash-mla | sglang-kernel) install --no-deps "$1" ;;
     sglang) install --no-deps "$1" && install -r constraints/sglang.txt torchvision transformers xgrammar ;;
     # PyPI has its source alone.
-    natten) install cmake ninja setuptools && NATTEN_CUDA_ARCH=9.0 install --no-build-isolation "$1" ;;
+    natten) install cmake ninja setuptools wheel && NATTEN_CUDA_ARCH=9.0 install --no-build-isolation "$1" ;;
     *) install "$1" ;;
     esac
 }
