@@ -349,6 +349,27 @@ def test_any_text_images_and_padding(way, padded):
         assert not got[~visible.any(-1).expand(2, -1)].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefix", [0, 30])
+def test_the_last_tiles_of_long_images_are_split(prefix):
+    image_ids = torch.tensor([-1] * 150 + [0] * 3000 + [-1] * 7 + [1] * 3100, device=DEVICE)
+    q, k, v = heads(0, DEVICE, (1, len(image_ids) - prefix, 11, 128), *[(1, len(image_ids), 11, 128)] * 2)
+    cached = {"k_prefix": k[:, :prefix], "v_prefix": v[:, :prefix]}
+    got = ops.block_causal_attention(q, k[:, prefix:], v[:, prefix:], image_ids, **cached)
+    last_head = [each[:, :, -1:] for each in (q, k, v)]
+    assert not faults(DENSE, got[:, :, -1:], by_formula(*last_head, image_mask(image_ids, q.shape[1]))[0])
+
+
+def test_a_block_causal_call_splits_its_last_wave_or_else_half_a_wave():
+    def split(queries, keys, heads):
+        problem = Problem(queries, keys, 1, heads, 128, "images", False, True)
+        work = plan.tiling(problem, plan.default(problem, H100))
+        return work.tiles - work.whole_tiles, work.num_splits
+
+    assert [split(6257, 6257, 11), split(6227, 6257, 11)] == [(66, 4), (11, 10)]
+    assert split(1100, 1100, 32) == (0, 1)
+
+
 def test_an_image_longer_than_a_block_of_the_table():
     image_ids = torch.tensor([-1] * 3 + [5] * 10_000 + [-1] * 2 + [0] * 1100, device=DEVICE)
     q = torch.zeros(1, len(image_ids), 1, 64, dtype=torch.bfloat16, device=DEVICE)

@@ -20,6 +20,7 @@ STATIC_WAVES = 4  # up to this many, uneven tiles are dealt out in advance
 STEP_KEYS = 32  # what a step costs beyond its keys, counted in keys
 TALL_TILE_COST = 1.35  # of 192 rows, against 128, at head size 64
 TILE_BYTES = 225 * 1024  # of shared memory, for the streaming kernel's tiles
+TAIL_BLOCKS = 48  # from this many KV blocks, the last tiles of an unknown layout of images are split
 MERGE_BLOCKS = 3  # storing partial results and merging them takes as long as streaming this many KV blocks
 
 
@@ -136,8 +137,14 @@ def tiling(problem: Problem, plan: Plan) -> Tiling:
         tiles = per_head * (problem.heads // plan.pack)
         return Tiling(per_head, tiles, tiles, 1)
     per_head, tiles = _tile_counts(problem, plan.rows, plan.pack)
+    even = not is_uneven(problem)
+    if problem.mask == "images" and plan.kernel == "streaming":
+        even = problem.keys > problem.length  # after a cached prefix, the queries are taken to be one image
+        # Else the waves are unknown. Programs end half a tile apart on average, which half a wave of quarters fills.
+        if not even and plan.dynamic and plan.splits >= 4 and _blocks(problem, plan) >= TAIL_BLOCKS:
+            return Tiling(per_head, tiles, max(tiles - plan.programs // 2, 0), 4)
     last_wave = tiles if plan.kernel == "split" else tiles % plan.programs
-    if last_wave and plan.kernel != "resident" and not (is_uneven(problem) and tiles > plan.programs):
+    if last_wave and plan.kernel != "resident" and (even or tiles <= plan.programs):
         blocks = _blocks(problem, plan)
         per_split = ceil_div(blocks, _last_wave_splits(last_wave, blocks, plan))
         if blocks - per_split > MERGE_BLOCKS or plan.kernel == "split":

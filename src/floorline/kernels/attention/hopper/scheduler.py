@@ -5,6 +5,9 @@ A tile is some tokens of `pack` query heads, which share a KV head. Such a pack 
 unit. Units are taken a section at a time, whose keys stay in L2 meanwhile, and within a section late queries go first,
 since under a mask they take longest. Packed sequences are taken one after another, each in that order.
 
+A tile costs what its last query sees. So under a block-causal mask tiles are counted back from the last query, and the
+first is the ragged one: whatever the images' sizes, no other tiling takes fewer blocks.
+
 `split_tiles` tiles, from `whole_tiles` on, are `num_splits` items each.
 """
 
@@ -173,6 +176,9 @@ def locate(item, cursor, sched, lane, C: gl.constexpr):
         m_block = m_blocks - 1 - rank
 
     token = gl.where(exists, seq.q_start + m_block * TOKENS, 0)
+    if C.block_causal:
+        q_end = sched.q_len - rank * TOKENS
+        token, seq = gl.maximum(q_end - TOKENS, 0), Sequence(batch, 0, q_end, 0, 0, sched.kv_len)
     last = gl.maximum(gl.minimum(token + TOKENS, seq.q_end) - 1, 0)
     diagonal = gl.where(sched.causal != 0, seq.kv_len - seq.q_end + 1, NO_DIAGONAL)
     limit = gl.load(sched.kv_limits + last) if C.block_causal else gl.minimum(last + diagonal, seq.kv_len)
