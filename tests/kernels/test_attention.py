@@ -181,6 +181,11 @@ def test_every_head_size_has_a_streaming_plan_whose_stages_fit():
             assert best.rows * widths[0] + best.stages * best.keys * sum(widths) <= H100.shared_bytes - 2048
 
 
+def test_a_long_chunk_after_a_long_prefix_takes_its_tiles_from_the_counter():
+    chunks = [Problem(tokens, 40960, 1, 32, 128, "causal", False, True, group=4) for tokens in (2048, 8192)]
+    assert [plan.default(chunk, H100).dynamic for chunk in chunks] == [False, True]
+
+
 def test_a_window_sets_the_blocks_and_needs_no_counter():
     problem = Problem(8192, 8192, 1, 64, 64, "causal", False, True, group=8)
     assert plan.default(problem, H100).dynamic

@@ -17,6 +17,7 @@ MAX_STRIDE_BYTES = 2**32  # of tokens and pages, in the streaming kernel's gathe
 MAX_SPLITS = 32
 MAX_PACK = 16  # a warp's 16 rows hold whole tokens
 STATIC_WAVES = 4  # up to this many, uneven tiles are dealt out in advance
+SLOPED_KEYS = 1024  # from this many, a tile hides the wait for the counter
 STEP_KEYS = 32  # what a step costs beyond its keys, counted in keys
 TALL_TILE_COST = 1.35  # of 192 rows, against 128, at head size 64
 TILE_BYTES = 225 * 1024  # of shared memory, for the streaming kernel's tiles
@@ -107,6 +108,11 @@ def is_uneven(problem: Problem) -> bool:
     return problem.mask == "causal" and problem.keys < 4 * problem.length and not 0 < 8 * problem.window < problem.keys
 
 
+def is_sloped(problem: Problem) -> bool:
+    """Return whether tiles are long and causal. Even after a prefix, a CTA that keeps getting the last ones lags."""
+    return problem.mask == "causal" and min(problem.keys, problem.window or problem.keys) >= SLOPED_KEYS
+
+
 def _last_wave_splits(last_wave: int, blocks: int, plan: Plan) -> int:
     if 2 * last_wave <= plan.programs or plan.kernel == "split":
         return min(max(1, plan.programs // last_wave), plan.splits)
@@ -179,7 +185,8 @@ def _streaming_with(rows: int, problem: Problem, device: Device) -> Plan:
     keys = min(keys, (TILE_BYTES - rows * q_row) // (2 * (q_row + v_row)) // 16 * 16)
     if span := problem.window and problem.window + rows // pack - 1:
         keys = min(range(keys, 48, -16), key=lambda each: ceil_div(span, each) * (each + STEP_KEYS))
-    dynamic = is_uneven(problem) and _tile_counts(problem, rows, pack)[1] > STATIC_WAVES * device.multiprocessors
+    dealt = STATIC_WAVES * device.multiprocessors
+    dynamic = (is_uneven(problem) or is_sloped(problem)) and _tile_counts(problem, rows, pack)[1] > dealt
     return Plan(
         "streaming", rows, keys, 4 if q_row + v_row <= 256 else 2, device.multiprocessors, MAX_SPLITS, pack, dynamic
     )

@@ -18,6 +18,7 @@ from floorline.kernels.attention.plan import (
     TILE_BYTES,
     Plan,
     Problem,
+    is_sloped,
     is_uneven,
     padded,
     stored_width,
@@ -170,8 +171,10 @@ def _section(problem: Problem, plan: Plan) -> int:
     keys = min(keys, 4 * problem.window or keys)
     kv_heads = max(1, SECTION_BYTES // (2 * keys * (problem.head_size + problem.v_size)))
     units = problem.heads // plan.pack * (1 if problem.packed else problem.batch)
-    if is_uneven(problem) and not plan.dynamic:  # only then do waves that run forth and back even out
-        return units
+    if not plan.dynamic:  # waves that run forth and back even out only within a section
+        shared = 8 * units <= plan.programs  # a wave would still share each key among 8 tiles
+        if is_uneven(problem) or (shared and is_sloped(problem) and tiling(problem, plan).tiles > plan.programs):
+            return units
     most = min(units, kv_heads * problem.group // plan.pack, 2**12)
     return next(count for count in range(most, 0, -1) if units % count == 0)
 
