@@ -17,6 +17,7 @@ MAX_STRIDE_BYTES = 2**32  # of tokens and pages, in the streaming kernel's gathe
 MAX_SPLITS = 32
 MAX_PACK = 16  # a warp's 16 rows hold whole tokens
 STATIC_WAVES = 4  # up to this many, uneven tiles are dealt out in advance
+STATIC_PACKED_WAVES = 2  # the same for several packed sequences, whose longest tiles may come anywhere
 SLOPED_KEYS = 1024  # from this many, a tile hides the wait for the counter
 STEP_KEYS = 32  # what a step costs beyond its keys, counted in keys
 TALL_TILE_COST = 1.35  # of 192 rows, against 128, at head size 64
@@ -185,7 +186,7 @@ def _streaming_with(rows: int, problem: Problem, device: Device) -> Plan:
     keys = min(keys, (TILE_BYTES - rows * q_row) // (2 * (q_row + v_row)) // 16 * 16)
     if span := problem.window and problem.window + rows // pack - 1:
         keys = min(range(keys, 48, -16), key=lambda each: ceil_div(span, each) * (each + STEP_KEYS))
-    dealt = STATIC_WAVES * device.multiprocessors
+    dealt = (STATIC_PACKED_WAVES if problem.packed and problem.batch > 1 else STATIC_WAVES) * device.multiprocessors
     dynamic = (is_uneven(problem) or is_sloped(problem)) and _tile_counts(problem, rows, pack)[1] > dealt
     return Plan(
         "streaming", rows, keys, 4 if q_row + v_row <= 256 else 2, device.multiprocessors, MAX_SPLITS, pack, dynamic
