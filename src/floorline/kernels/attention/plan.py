@@ -117,8 +117,8 @@ def is_sloped(problem: Problem) -> bool:
 def _last_wave_splits(last_wave: int, blocks: int, plan: Plan) -> int:
     if 2 * last_wave <= plan.programs or plan.kernel == "split":
         return min(max(1, plan.programs // last_wave), plan.splits)
-    # Two waves of thirds gain 1.5% of a whole call at 48 KV blocks, and lose at 21.
-    return min(3, plan.splits) if 3 * last_wave <= 2 * plan.programs and blocks >= 48 else 1
+    # Two waves of thirds gain 1.5% of a whole call at 48 KV blocks, and lose at 21: they cost about 7 blocks.
+    return min(3, plan.splits) if 3 * last_wave <= 2 * plan.programs and blocks >= 32 else 1
 
 
 def _blocks(problem: Problem, plan: Plan) -> int:
