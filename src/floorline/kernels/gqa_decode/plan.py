@@ -117,7 +117,8 @@ def sharing(problem: Problem, plan: Plan) -> Sharing:
         if 2 * programs <= plan.programs:  # even lengths may be cut too, and must not spill into a second wave
             cuts = min(plan.programs // programs, MAX_SPLITS // cohort) * cohort
         else:
-            cuts, means = cuts // ceil_div(programs, tiles * cohort), max(means, 1.25)
+            cuts = max(1, cuts // ceil_div(programs, tiles * cohort))
+            means = max(means, 1.25, 1.25 * cohort / cuts)  # a shorter sequence is one piece anyway
     return Sharing(cohort, max(1, min(cuts, MAX_SPLITS)), means / cohort, LEAST_PIECE_BYTES / _key_bytes(problem))
 
 
@@ -155,7 +156,7 @@ def _balancing_pays(problem: Problem, device: Device) -> bool:
         return False
     if problem.length <= MAX_SPLIT_BATCH and programs <= sms // 3:
         return False
-    # A mean bounds no sequence. But one wave of short ones is so quick that looking would be felt.
+    # A mean bounds no sequence. But one wave of short ones is so quick that it can afford only `_guarded`.
     one_wave = sms // 3 < programs <= sms
     if problem.lengths == "mean" and not one_wave:
         return True
@@ -200,6 +201,17 @@ def _balanced(problem: Problem, device: Device) -> Plan:
     return replace(plan, keys=32) if problem.head_size * tile_rows(problem) <= 512 else plan
 
 
+def _guarded(problem: Problem, plan: Plan, device: Device) -> Plan:
+    """Let one wave of whole sequences cut one that holds much of the batch's keys, which a mean does not rule out.
+
+    Its pieces fill only a quarter of the SMs, so that few programs are left over when nothing is cut.
+    """
+    programs, short = device.multiprocessors // 4, problem.context * _key_bytes(problem) < 2 * LEAST_PIECE_BYTES
+    if problem.lengths != "mean" or problem.length < 2 or short or programs < 2 * _tiles(problem):
+        return plan
+    return replace(plan, programs=programs, longest_first=True)
+
+
 def _direct(problem: Problem, device: Device) -> Plan | None:
     """Plan the direct kernel, if the call is so short that every program can take its keys in one step."""
     programs, sms = unsplit_programs(problem), device.multiprocessors
@@ -228,7 +240,7 @@ def default(problem: Problem, device: Device) -> Plan:
     if waves > 1:
         return _streaming(problem, 2 if waves > 3 and not problem.paged else 4, 2 if waves > 3 else 3, 1)
     if problem.context > 64 and (waves < 0.75 or problem.paged):  # an SM has more than its share to stream
-        return _streaming(problem, 8, 3 if problem.paged and not problem.coded else 2, 1)
+        return _guarded(problem, _streaming(problem, 8, 3 if problem.paged and not problem.coded else 2, 1), device)
     return _streaming(problem, 4, 3 if problem.coded else 2, 1)
 
 
