@@ -143,13 +143,29 @@ def test_the_cluster_kernel_s_tiles_cover_each_output_once(seed):
     rng = random.Random(seed)
     rows, swapped = rng.choice([128, 256]), rng.random() < 0.5
     chosen = cluster(rows, rng.randrange(64, tiling.MAX_COLUMNS[rows] + 1, 8), swapped)
-    s = schedule(plan.Problem(rng.randint(1, 7000), 8 * rng.randint(1, 100), 64, True), chosen)
+    assert_covers_once(plan.Problem(rng.randint(1, 7000), 8 * rng.randint(1, 100), 64, True), chosen)
+
+
+@pytest.mark.parametrize(("m", "n", "programs"), [(256, 2048, 10), (300, 1208, 9), (16589, 1280, 96)])
+def test_a_last_wave_that_is_over_half_full_is_cut_across_its_tiles(m, n, programs):
+    problem, chosen = plan.Problem(m, n, 328, True), dataclasses.replace(cluster(128, 256), programs=programs)
+    s = schedule(problem, chosen)
+    assert s.part_columns < chosen.columns < s.late_columns
+    assert math.ceil(s.count / programs) == math.ceil(math.ceil(m / 128) * math.ceil(n / 256) / programs)
+    if ON_HOPPER:
+        check_exactly(chosen, m, n, problem.k, addends=m % 2)
+    elif DEVICE.type == "cpu":
+        assert_covers_once(problem, chosen)
+
+
+def assert_covers_once(problem, chosen):
+    s = schedule(problem, chosen)
     work, covered = torch.empty(s.count, 4, dtype=torch.int32), torch.zeros(s.rows, s.columns, dtype=torch.int8)
     with interpreter.mended():
         _list_work[(1,)](work, torch.tensor(s, dtype=torch.int32))
     for row, first_new_row, column, width in work.tolist():
         assert 0 <= row <= first_new_row and width % 8 == 0 and width <= chosen.columns
-        covered[first_new_row : row + rows, column : column + width] += 1
+        covered[first_new_row : row + chosen.rows, column : column + width] += 1
     assert (covered == 1).all()
 
 

@@ -35,8 +35,9 @@ SHARED_BYTES = gl.constexpr(tiling.SHARED_BYTES)
 @jit(do_not_specialize=["c_stride", "residual_stride", *Schedule._fields])
 def gemm_cluster_kernel(
     row_boxes, column_boxes, small_boxes, residual_boxes, rows, columns, steps, tile_rows, tile_columns, stages,
-    swapped, bursts, lag, count, whole, late, by_late, part_columns, band_tiles, by_band_tiles, height, by_height,
-    last_band, last_height, by_last_height, C, c_stride, bias, residual, residual_stride, BLOCKS: gl.constexpr,
+    swapped, bursts, lag, count, whole, late, by_late, late_columns, part_columns, band_tiles, by_band_tiles, height,
+    by_height, last_band, last_height, by_last_height, C, c_stride, bias, residual, residual_stride,
+    BLOCKS: gl.constexpr,
 ):  # fmt: skip
     accumulator.declare()
     if ptx.thread_index() == 0:
@@ -45,7 +46,8 @@ def gemm_cluster_kernel(
     smem = ptx_gemm.allocate_shared(SHARED_BYTES)
     s = Schedule(
         rows, columns, steps, tile_rows, tile_columns, stages, swapped, bursts, lag, count, whole, late, by_late,
-        part_columns, band_tiles, by_band_tiles, height, by_height, last_band, last_height, by_last_height,
+        late_columns, part_columns, band_tiles, by_band_tiles, height, by_height, last_band, last_height,
+        by_last_height,
     )  # fmt: skip
     result = Result(C, c_stride, bias, residual, residual_stride)
     gl.warp_specialize([(consume, (result, s, BLOCKS)), (producer.produce, (result, s))], [4], [40])

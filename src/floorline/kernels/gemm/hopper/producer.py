@@ -57,7 +57,7 @@ def produce(result, s):
             k, stage, phase = k + stride, later, later_phase
         if HAS_RESIDUAL:
             stage, phase = addends.load_residual(tensor_map(3), work, stage, phase, s)
-        backwards ^= index < s.whole  # so the next wave starts with what is freshest in L2
+        backwards = not backwards  # so the next wave starts with what is freshest in L2
         index += gl.num_programs(0)
     griddep_launch_dependents()
     if gl.num_ctas() > 1:
