@@ -16,6 +16,7 @@ from floorline.kernels.planning import ceil_div
 
 BAND_TOKENS = 2048  # a wave then covers about as many features
 PART_UNIT = 8  # columns
+WORTH_CUTTING = 0.96  # of a part's width: a cut along the rows that saves less costs more than it saves
 LAG = 2  # a warpgroup takes about as long to store its rows as to do this many steps alone
 
 
@@ -75,7 +76,7 @@ def _tail(n: int, plan: Plan, tiles: int, last_height: int) -> _Tail:
         return tail
     columns, parts = span * plan.columns - -n % plan.columns, span + (programs - late) // last_height
     width = max(ceil_div(columns, PART_UNIT * parts) * PART_UNIT, MIN_PART_COLUMNS)
-    return _Tail(last_height, span, ceil_div(columns, width), width) if width < part_columns else tail
+    return _Tail(last_height, span, ceil_div(columns, width), width) if width < WORTH_CUTTING * part_columns else tail
 
 
 def _with_reciprocal(divisor: int) -> tuple[int, int]:
