@@ -144,16 +144,6 @@ def test_a_gpu_with_little_shared_memory_gets_fewer_stages():
     assert chosen.stages * 2 * chosen.depth * (2 * chosen.features + chosen.tokens) < device.shared_bytes
 
 
-def test_plain_swiglu_takes_the_portable_tile_where_that_is_one_wave():
-    def chosen(n, **options):
-        x, weights = (torch.empty(rows, 4096, dtype=torch.float16, device="meta") for rows in (8, n))
-        (call,) = record_calls(functools.partial(ops.swiglu_gemv, x, weights, weights, **options), dry=True)
-        return plan.default(call.problem, H100).implementation
-
-    assert [chosen(n) for n in (3584, 14336, 28672)] == ["hopper", "triton", "hopper"]
-    assert chosen(14336, g=torch.empty(4096, device="meta")) == chosen(14336, constant_weights=True) == "hopper"
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("definition", OPS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -124,16 +124,11 @@ def _check_swiglu(args: plan.SwigluArgs) -> None:
     _check_norm(args.xh, args)
 
 
-def _problem(x: TensorMeta, n: int, *others: TensorMeta | None, gated: bool, plain: bool = True) -> plan.Problem:
+def _problem(x: TensorMeta, n: int, *others: TensorMeta | None, gated: bool) -> plan.Problem:
     aligned = x.shape[1] % 16 == 0 and not any(
         meta.misalignment or any(stride % 16 for stride in meta.strides[:-1]) for meta in (x, *others) if meta
     )
-    return plan.Problem(x.shape[0], n, x.shape[1], gated, aligned, plain)
-
-
-def _swiglu_problem(args: plan.SwigluArgs) -> plan.Problem:
-    plain = not (args.g or args.constant_weights)
-    return _problem(args.xh, args.Wg.shape[0], args.g, args.Wg, args.Wu, gated=True, plain=plain)
+    return plan.Problem(x.shape[0], n, x.shape[1], gated, aligned)
 
 
 def _rmsnorm_reference(args: plan.RmsnormArgs[Tensor]) -> None:
@@ -173,7 +168,7 @@ _SWIGLU = Op(
     outputs=("output",),
     check=_check_swiglu,
     output_specs=lambda args: [((args.xh.shape[0], args.Wg.shape[0]), args.xh.dtype)],
-    problem=_swiglu_problem,
+    problem=lambda args: _problem(args.xh, args.Wg.shape[0], args.g, args.Wg, args.Wu, gated=True),
     planner=plan,
     reference=_swiglu_reference,
     selftest=lambda device: _selftest(device, gated=True),

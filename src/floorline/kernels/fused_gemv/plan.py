@@ -50,7 +50,6 @@ class Problem:
     k: int
     gated: bool  # SwiGLU of two products, or else one product
     aligned: bool  # K, and the inputs' addresses and strides, are divisible by 16
-    plain: bool = True  # False for SwiGLU with a norm or with constant weights
 
 
 @dataclass(frozen=True)
@@ -106,19 +105,10 @@ def _hopper(problem: Problem, device: Device) -> list[Plan]:
     return [Plan(tokens, features, 128 * warps, warps, 1, "hopper") for warps in dict.fromkeys((first, 8, 4))]
 
 
-def _one_wave_of_tiles(problem: Problem, plan: Plan, device: Device) -> bool:
-    """Return whether SwiGLU's portable tiles give every SM work and all start at once. An SM holds three."""
-    tiles = ceil_div(problem.n, plan.features)
-    return problem.gated and plan.tokens > 1 and device.multiprocessors <= tiles <= 3 * device.multiprocessors
-
-
 def default(problem: Problem, device: Device) -> Plan:
     plan = portable(problem, device)
     # Programs of one row end more evenly, by up to 5%. Past 16 tokens, SwiGLU's portable tile is the taller.
     if plan.features == 1 or plan.tokens > 16:
-        return plan
-    # The portable tile is slow to apply a norm, and loads nothing while the kernel before it ends.
-    if problem.plain and _one_wave_of_tiles(problem, plan, device):
         return plan
     return (*_hopper(problem, device), plan)[0]
 
