@@ -233,10 +233,10 @@ def test_pieces_cover_each_sequence_once_and_none_is_much_over_a_share(batch, ax
     assert axes or len(pieces) == batch  # even lengths are not cut
 
 
-@pytest.mark.parametrize(("batch", "outlier", "most"), [(16, 1, 1), (16, 4, 1), (16, 200, 4), (5, 50, 4)])
+@pytest.mark.parametrize(("batch", "outlier", "most"), [(8, 1, 1), (8, 2, 1), (8, 200, 4), (5, 50, 4)])
 def test_one_wave_of_short_sequences_cuts_only_one_that_holds_much_of_the_batch(batch, outlier, most):
-    problem = planner.Problem(batch, 1024, 8, 4, 128, paged=True, int8=False, aligned=True, lengths="mean")
-    plan, lengths = planner.default(problem, H100), split(1000 * batch, batch, {"outlier": outlier})
+    problem = planner.Problem(batch, 2048, 8, 4, 128, paged=True, int8=False, aligned=True, lengths="mean")
+    plan, lengths = planner.default(problem, H100), split(2000 * batch, batch, {"outlier": outlier})
     found = torch.empty(planner.grid(problem, plan)[1], 3, dtype=torch.int64, device=DEVICE)
     list_pieces[1, len(found), 1](found, ints(lengths), batch, *planner.sharing(problem, plan))
     wanted = [[0, i, most] for i in range(most)] + [[b, 0, 1] for b in range(1, batch)]
@@ -264,7 +264,7 @@ def test_a_short_call_needs_no_merge_and_a_long_ragged_one_is_balanced():
     assert chosen(1, 256) == Plan("hopper", 32, 8, stages=1, programs=1, channels=32)
     assert chosen(16, 128) == Plan("hopper", 32, 8, stages=1, programs=1)
     assert chosen(1, 64, int8=True).stages > 1
-    assert not chosen(16, 256).longest_first and not chosen(8, 1024, lengths="limit").longest_first
+    assert not chosen(16, 1024).longest_first and not chosen(8, 1024, lengths="limit").longest_first
     assert chosen(8, 2048).longest_first and chosen(32, 1024).longest_first
     assert all(chosen(batch, 4096, lengths="limit").longest_first for batch in (8, 16, 64, 1000))
     assert not chosen(64, 4096, lengths="full").longest_first and not chosen(64, 128, lengths="limit").longest_first

@@ -156,11 +156,13 @@ def _balancing_pays(problem: Problem, device: Device) -> bool:
         return False
     if problem.length <= MAX_SPLIT_BATCH and programs <= sms // 3:
         return False
-    # A mean bounds no sequence. But one wave of short ones is so quick that it can afford only `_guarded`.
+    # A mean bounds no sequence. But one wave of short ones is so quick that looking would be felt.
     one_wave = sms // 3 < programs <= sms
     if problem.lengths == "mean" and not one_wave:
         return True
     pieces = 8 if one_wave and problem.paged and not problem.coded else 4
+    if pieces == 8 and problem.lengths == "mean" and problem.length <= 8 and 2 * programs <= sms:
+        pieces = 32 if 8 * programs <= 3 * sms else 16  # even lengths would be cut too, so `_guarded` serves longer
     return problem.context * _key_bytes(problem) >= pieces * LEAST_PIECE_BYTES
 
 
@@ -206,7 +208,7 @@ def _guarded(problem: Problem, plan: Plan, device: Device) -> Plan:
 
     Its pieces fill only a quarter of the SMs, so that few programs are left over when nothing is cut.
     """
-    programs, short = device.multiprocessors // 4, problem.context * _key_bytes(problem) < 2 * LEAST_PIECE_BYTES
+    programs, short = device.multiprocessors // 4, problem.context * _key_bytes(problem) < 8 * LEAST_PIECE_BYTES
     if problem.lengths != "mean" or problem.length < 2 or short or programs < 2 * _tiles(problem):
         return plan
     return replace(plan, programs=programs, longest_first=True)
