@@ -75,7 +75,8 @@ def describe(value: Any) -> str:
 
 
 def problem_key(problem: Any) -> str:
-    return describe(problem).removeprefix(f"length={problem.length} ")
+    kind: type = type(problem)
+    return " ".join([f"{name}={getattr(problem, name)}" for name in _field_names(kind) if name != "length"])
 
 
 def shipped_table(planner: Planner, device: Device) -> Path:

@@ -46,7 +46,8 @@ def _names(prefix: str, numbers: Any) -> str:
     return "".join(f"{prefix}{number}, " for number in numbers)
 
 
-def _guards(form: Form) -> Iterator[str]:
+def guards(form: Form) -> Iterator[str]:
+    """Name the tensors and their addresses, and return False if they are not of this form and `same_layout`."""
     yield f"{_names('t', range(len(form.same_as)))}= tensors"
     others = [f"t{i} is {'None' if j is None else f't{j}'} and " for i, j in enumerate(form.same_as) if i != j]
     yield f"if not ({''.join(others)}same_layout({_names('t', form.distinct)})): return False"
@@ -63,7 +64,9 @@ def _writes(form: Form) -> Iterator[str]:
     if pairs := [(i, j) for i in form.distinct for j in form.distinct if j < i and (i in written or j in written)]:
         yield from (f"e{i} = a{i} + spans[{i}]" for i in form.distinct)
         meet = " or ".join(f"a{i} < e{j} and a{j} < e{i}" for i, j in pairs)
-        yield f"if {meet}: check_overlap({_names('a', form.given)})"
+        yield f"if {meet}:"
+        yield "    if not check_overlap: return False"
+        yield f"    check_overlap({_names('a', form.given)})"
     yield f"increment_versions(({_names('t', form.written)}))"
 
 
@@ -99,7 +102,7 @@ def _record(recording: Recording) -> Iterator[str]:
 
 def source(form: Form) -> str:
     """Return a function `bind` that takes a layout's values, and gives the `CachedLaunch` for it."""
-    body, parameters = [*_guards(form)], "same_layout, spans, check_overlap, "
+    body, parameters = [*guards(form)], "same_layout, spans, check_overlap, "
     if form.launches is not None:
         parameters += f"index, encode, {_names('layout', form.allocated)}"
         parameters += "".join(f"run{n}, values{n}, " for n in range(len(form.launches)))

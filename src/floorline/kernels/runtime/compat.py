@@ -83,7 +83,8 @@ def layout_guard(
 ) -> Callable[..., bool]:
     """Return a test that its arguments have these distinct tensors' types, layouts, devices and `requires_grad`.
 
-    It holds none of them. Dynamo's own guard does this in one C++ call, several times faster than Python could.
+    It holds none of them. Dynamo's own guard does this in one C++ call, several times faster than Python could. It
+    lets any value pass for a size or stride of None.
     """
     try:
         guards: Any = torch._C._dynamo.guards
@@ -152,6 +153,12 @@ def specialization(kernel: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Return the current device, and what of these arguments decides which compiled kernel Triton takes there."""
     device = _triton().runtime.driver.active.get_current_device()
     return device, *kernel.device_caches[device][-1](*arguments)[1]
+
+
+def kind_of_number(number: Any, specialized: bool) -> object:
+    """Return what Triton compiles a kernel for, of an argument that is a number."""
+    width = -(2**31) <= number < 2**31 or (number < 0, number < 2**63)
+    return (width, number == 1, number % 16 == 0) if specialized else width
 
 
 def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...], list[tuple[Any, ...]]]:

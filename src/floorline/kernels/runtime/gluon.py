@@ -2,7 +2,7 @@
 """Gluon's names, under one spelling for every supported Triton."""
 
 import functools
-import math
+import operator
 from typing import Any
 
 import torch
@@ -52,7 +52,8 @@ def tma_descriptor(tensor: TensorMeta, *block: int) -> Any:
     """Return a TMA descriptor over bytes or 16-bit floats, with the swizzle that wgmma wants."""
     shape, strides, dtype = tensor.shape, tensor.strides, tensor.dtype
     assert strides[-1] == 1 and 0 not in shape, f"{tensor.name}: TMA needs contiguous rows, and no empty axis"
-    assert not tensor.misalignment and dtype.itemsize * math.gcd(*strides[:-1]) % 16 == 0, "TMA needs 16 bytes"
+    stride_bits = dtype.itemsize * functools.reduce(operator.or_, strides[:-1], 0)
+    assert not tensor.misalignment and stride_bits % 16 == 0, "TMA needs 16 bytes"
     descriptor = compat.rebased(_checked_descriptor(dtype, block, len(shape)), tensor)
     descriptor.shape, descriptor.strides = [*shape], [*strides]
     return descriptor

@@ -137,9 +137,12 @@ class Launch:
         slots = Slots((*pointers,), (*descriptors,), ()) if formats else Slots((*pointers,), (), (*descriptors,))
         return _Loaded(run, fixed, [*zip(indices, formats, strict=True)][::-1], slots, (self, compiled))
 
-    def direct(self) -> tuple[Callable[..., None], list[Any], Slots]:
-        """Compile and load now. Return `run` and its arguments, with the stream and the slots left to fill in."""
-        if not (loaded := _LOADED.get(key := self.variant())):
+    def direct(self, like: "Launch | None" = None) -> tuple[Callable[..., None], list[Any], Slots]:
+        """Compile and load now. Return `run` and its arguments, with the stream and the slots left to fill in.
+
+        A launch whose arguments are symbols takes the kernel of one `like` it, which is loaded.
+        """
+        if not (loaded := _LOADED.get(key := (like or self).variant())):
             loaded = _LOADED[key] = self._load()
         values: list[Any] = [*self.grid, None, *loaded.fixed, *self.arguments]
         for i, tma_format in loaded.formats:  # from the last, since each moves those after it

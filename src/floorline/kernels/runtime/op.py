@@ -1,19 +1,22 @@
 """The path from a public op's arguments to its kernels.
 
 The first call with a given layout (shapes, strides, dtypes, devices, alignment, options) checks it, plans and compiles.
-Later ones look that work up, allocate, and hand addresses to the driver. Under torch.compile or a dispatch mode, the
-call goes through a registered custom op that writes into its outputs and takes the same path when it runs.
+Later ones look that work up, allocate, and hand addresses to the driver. A layout that differs from earlier ones only
+in its sizes may get that work from a formula. Under torch.compile or a dispatch mode, the call goes through a
+registered custom op that writes into its outputs and takes the same path when it runs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
 from floorline.kernels.runtime import compat, gradients
-from floorline.kernels.runtime.cached_launch import CachedLaunch, cache_launch
+from floorline.kernels.runtime.cached_launch import CachedLaunch, launch_parts
 from floorline.kernels.runtime.compat import dispatch_modes, in_forward_ad
 from floorline.kernels.runtime.contract import A, OpContract, Tensors
+from floorline.kernels.runtime.formulas import Formulas
 from floorline.kernels.runtime.launch import COMPILE_LOCK
 from floorline.kernels.runtime.overrides import OVERRIDES, Overrides
 from floorline.kernels.runtime.planned_call import plan_call
@@ -41,6 +44,7 @@ class Op(OpContract[A]):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._cache: dict[tuple[Any, ...], list[CachedLaunch]] = {}
+        self._formulas: dict[tuple[Any, ...], Formulas] = {}  # by overrides and options
         parameters = [
             *(f"{kind} {name}" for name, kind in self.inputs.items()),
             *(f"Tensor(a{i}!)? {name}" for i, name in enumerate(self.names[len(self.inputs) :])),
@@ -74,20 +78,32 @@ class Op(OpContract[A]):
 
         if not dispatched and compat.is_tracing():  # the guards see the tracer, so no cached launch has run
             return self._trace(tensors, options)
+        formulas = self._formulas.get(key[:2])
+        if (derived := formulas and formulas.derive(tensors)) and derived(tensors):
+            self._keep(key, derived, cached)
+            return tensors
         overrides = overrides or _NO_OVERRIDES
         with COMPILE_LOCK:
             call = plan_call(self, tensors, options, overrides)
-            launch = cache_launch(call, options, dry=overrides.dry)
+            parts = launch_parts(call, options, dry=overrides.dry)
+            launch = parts.bind()
+            if key and call.cacheable and parts.form.launches and not (derived or overrides.observer):
+                if len(self._formulas) >= MAX_SHAPES:
+                    self._formulas.clear()
+                self._formulas.setdefault(key[:2], Formulas()).learn(call, parts, options, overrides)
         if overrides.observer:
             overrides.observer(call)
         elif key and call.cacheable:
-            if len(self._cache) >= MAX_SHAPES:
-                self._cache.clear()
-            # Newest first: a model's other layers are about to make the same call.
-            self._cache[key] = [launch, *cached[: MAX_LAYOUTS_PER_SHAPE - 1]]
+            self._keep(key, launch, cached)
         if not launch(tensors):
             raise RuntimeError(f"{self.name}: a tensor's layout changed during the call")
         return tensors
+
+    def _keep(self, key: tuple[Any, ...], launch: CachedLaunch, others: Sequence[CachedLaunch]) -> None:
+        if len(self._cache) >= MAX_SHAPES:
+            self._cache.clear()
+        # Newest first: a model's other layers are about to make the same call.
+        self._cache[key] = [launch, *others[: MAX_LAYOUTS_PER_SHAPE - 1]]
 
     def _trace(self, tensors: Tensors, options: tuple[Any, ...]) -> Tensors:
         for position, spec in enumerate(self.output_specs(self.bind(tensors, options)), len(self.inputs)):

@@ -63,9 +63,15 @@ def _describe(op: OpContract[Any], tensors: Tensors) -> list[TensorMeta | None]:
     return metas
 
 
-def plan_call(op: OpContract[Any], tensors: Tensors, options: tuple[Any, ...], overrides: Overrides) -> PlannedCall:
+def plan_call(
+    op: OpContract[Any],
+    tensors: Tensors,
+    options: tuple[Any, ...],
+    overrides: Overrides,
+    metas: list[TensorMeta | None] | None = None,
+) -> PlannedCall:
     """Check the inputs, then the outputs, choose a plan, and check the workspace against it. Nothing is allocated."""
-    metas, missing = _describe(op, tensors), []
+    metas, missing = metas or _describe(op, tensors), []
     args = op.bind_metas(metas, options)
     op.check(args)
 
