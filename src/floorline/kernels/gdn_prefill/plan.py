@@ -94,7 +94,7 @@ def _pieces_us(plan: Plan, steps: float) -> float:
 def cutting(problem: Problem, plan: Plan) -> Cutting:
     """Say where sequences are cut. One stays whole if that takes no longer than the pieces do."""
     steps = max(ceil_div(problem.length, min(plan.pieces, _most_pieces(problem)) * STEP), 1)
-    longest = int((_pieces_us(plan, steps) + _HANDOVER_US) / _STEP_US[64]) * STEP
+    longest = math.floor((_pieces_us(plan, steps) + _HANDOVER_US) / _STEP_US[64]) * STEP
     if problem.length <= longest:
         return Cutting(0, 0, 0, 0)
     most = min(problem.sequences, problem.length // (longest + 1))
@@ -113,7 +113,7 @@ def halving(problem: Problem, plan: Plan) -> Halving:
         return Halving(0, 0)
     # Of even lengths none is halved, since that could add a wave.
     longest = max(0.85 * _mean_load_us(problem) / _STEP_US[128] * STEP, 1.25 * problem.length / problem.sequences)
-    longest = min(int(longest), MAX_TOKENS)
+    longest = min(math.floor(longest), MAX_TOKENS)
     return Halving(min(problem.length // (longest + 1), problem.sequences), longest)
 
 
@@ -136,7 +136,7 @@ def _in_pieces(problem: Problem, device: Device) -> list[tuple[float, Plan]]:
         if min(most, most_pieces) <= 2:
             continue
         plan = Plan("hopper", CHUNK, rows, longest_first, 1, summary_rows)
-        best = math.sqrt((_pieces_us(plan, steps) - _pieces_us(plan, 0)) / _HANDOVER_US)
+        best = ((_pieces_us(plan, steps) - _pieces_us(plan, 0)) / _HANDOVER_US) ** 0.5
         if (pieces := min(most, most_pieces, int(best))) > 2:
             cut = Plan("hopper", CHUNK, rows, longest_first, pieces, summary_rows)
             found.append((_pieces_us(plan, steps / pieces) + _HANDOVER_US * (pieces - 2), cut))
