@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from bench import sets
@@ -62,3 +63,11 @@ def test_each_job_runs_once_where_it_was_rehearsed_and_a_solutions_runs_last(tmp
     assert sorted(map(id, ordered)) == sorted(map(id, jobs))
     assert [(each.name, each.passing) for each in results] == [("floorline", True)] * 4 + [("mine", True)] * 2
     assert [each.details["first_call_s"] for each in results[:4]] == first_calls
+
+
+def test_a_job_that_would_leave_its_peers_no_room_waits_until_the_lanes_have_closed(monkeypatch):
+    plain = mock.Mock(machine=lambda: replace(sets.GPU, memory_bytes=78 * 2**30))
+    executor, rehearsed = lanes.Lanes(plain, 15, Limits(120), lambda stage: None, print), []
+    monkeypatch.setattr(executor, "_rehearse_definition", lambda lane, jobs: rehearsed.extend(jobs))
+    fits, crowded = (mock.Mock(solution=None, footprint=gib * 2**30) for gib in (38.5, 54.4))
+    assert executor.rehearse([crowded, fits]) == [crowded, fits] and rehearsed == [fits]

@@ -20,6 +20,7 @@ from floorline.bench.process.handle import ProcessLost
 MAX_LANES = 16
 LANE_GPU_BYTES, LANE_HOST_BYTES = 2**30, 4 * 2**30  # of an idle worker: its context, libraries and flush buffer
 LANES_SHARE = 0.2  # of the GPU's memory, for all idle workers
+PEERS_MARGIN = 1.25  # on a job's footprint, which leaves out the peers' own copies of its weights
 
 
 def lane_count(machine: Machine, jobs: Sequence[Job]) -> int:
@@ -87,7 +88,7 @@ class Lanes:
 
     def rehearse(self, jobs: Sequence[Job]) -> list[Job]:
         """Rehearse the jobs that score our kernels and fit beside the idle lanes. Return all, in the order to run."""
-        suited = [job for job in jobs if job.solution is None and job.footprint <= self._room_bytes]
+        suited = [job for job in jobs if job.solution is None and PEERS_MARGIN * job.footprint <= self._room_bytes]
         by_definition = [list(group) for _, group in itertools.groupby(suited, lambda job: job.definition.name)]
         pending = iter(sorted(by_definition, key=len, reverse=True))
 

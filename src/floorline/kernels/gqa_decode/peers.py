@@ -22,6 +22,7 @@ FP8 = torch.float8_e4m3fn
 # e4m3 has 3 bits of fraction for bf16's 7. A peer that rounds the cache, q and the probs to it has rows 9% off, and
 # single elements of a short sequence further off than a long one's are large.
 FP8_SLACK = 64
+FLASHINFER_SLACK = 4  # its rounding takes a rare element, or a short sequence's lse, past our tolerance
 VIEW_PAGE = 64  # tokens, where a contiguous cache is viewed as pages
 WORKSPACE_BYTES = 2**28  # of FlashInfer
 
@@ -104,7 +105,7 @@ def flashinfer_plan(wrapper: Any, inputs: Inputs, *leading: Tensor, **options: A
     numbers = inputs["kv_indices"].int().clone()
     plan()
     reset = on_new_inputs(inputs, lambda: numbers.copy_(inputs["kv_indices"]))
-    return Prepared(lambda: wrapper.run(q, (k, v), return_lse=True), reset)
+    return Prepared(lambda: wrapper.run(q, (k, v), return_lse=True), reset, slack=FLASHINFER_SLACK)
 
 
 def flashinfer_workspace(inputs: Inputs) -> Tensor:
@@ -129,7 +130,7 @@ def _xqa(inputs: Inputs) -> Prepared:
         "bmm1_scale": inputs.get("sm_scale", q.shape[2] ** -0.5),
     }
     call = functools.partial(xqa_batch_decode_with_kv_cache, *arguments, **sizes)
-    return Prepared(call, reset, lambda output: (output, reference.paged(**inputs)[1]))
+    return Prepared(call, reset, lambda output: (output, reference.paged(**inputs)[1]), slack=FLASHINFER_SLACK)
 
 
 def _as_pages(prepare: Prepare, inputs: Inputs) -> Prepared:
