@@ -81,13 +81,6 @@ def _coverage_item(summaries: Sequence[Summary]) -> str:
     return f"- {markdown.escape(summaries[0].device)}: {what}"
 
 
-def _headline(runs: Sequence[Sequence[Summary]]) -> str:
-    """Make the README's table from the run with the least share of stale rows, or the first of those that tie."""
-    run = min(filter(None, runs), key=lambda run: sum(each.stale for each in run) / len(run))
-    gaps = _unrecorded_shapes(run, registry.builtins(), DEFAULT_SHAPES)
-    return f"On an {markdown.escape(run[0].device)}:\n\n{markdown.headline(_pool_by_op(run))}{gaps}"
-
-
 def _h200_section(summaries: Sequence[Summary]) -> str:
     parts = [
         "## On an H200",
@@ -121,7 +114,7 @@ def blocks(root: Path) -> dict[str, str]:
         "model-headline": markdown.headline(_pool_by_op(models)) + model_gaps if models else NO_MODELS,
         "model-scoreboard": model_scoreboard + model_gaps if models else NO_MODELS,
         "newest-triton": _triton_section(newest, builtin) if newest else "",
-        "headline": _headline([builtin, h200]),
+        "headline": markdown.headline(_pool_by_op(builtin)) + gaps,
         "setting": markdown.setting(builtin),
         "scoreboard": markdown.scoreboard(builtin) + gaps,
         "published": markdown.scoreboard(published) if published else "No run of the published files is recorded.",

@@ -70,9 +70,9 @@ def test_the_headline_pools_an_ops_shapes_and_marks_a_peer_that_is_no_rival(root
 
 
 def test_every_row_of_the_headline_names_a_public_op():
-    headline = (ROOT / "README.md").read_text().partition("| op |")[2].partition("\n\n")[0]
-    names = re.findall(r"^\| (\w+)", headline, re.MULTILINE)
-    assert names and set(names) <= set(ops.__all__)
+    tables = [part.partition("\n\n")[0] for part in (ROOT / "README.md").read_text().split("| op |")[1:]]
+    names = re.findall(r"^\| (\w+)", "\n".join(tables), re.MULTILINE)
+    assert len(tables) == 2 and names and set(names) <= set(ops.__all__)
 
 
 def test_the_h200_has_a_section_only_once_it_is_recorded(root):
@@ -96,13 +96,6 @@ def test_the_model_set_and_the_newest_triton_have_tables_once_they_are_recorded(
     made = docs.blocks(root)
     assert "| rival | **0.80** | **0.80** | 0.50 | 1 | **1** |" in made["model-headline"]
     assert "| alpha | 2/2 | 1.21 | 1.33 |" in made["newest-triton"]
-
-
-def test_the_readme_shows_the_fresher_run(root, monkeypatch):
-    save(store.RECORDED.with_name("h200"), contest(10, 8, 5, name="gamma", device="NVIDIA H200"))
-    assert docs.blocks(root)["headline"].startswith("On an NVIDIA H100")
-    monkeypatch.setattr(docs.Summary, "stale", property(lambda summary: "H100" in summary.device))
-    assert docs.blocks(root)["headline"].startswith("On an NVIDIA H200")
 
 
 def test_a_scoreboard_names_the_definitions_that_it_lacks(root):
