@@ -392,3 +392,9 @@ def zeros(COUNT: gl.constexpr, DTYPE: gl.constexpr = gl.float32):
     for _ in gl.static_range(COUNT):
         registers += (gl.to_tensor(0).to(DTYPE),)  # type: ignore[assignment]
     return registers
+
+
+@jit
+def fresh(x):
+    """Return an int32 as a new value, so that what follows from it is not hoisted and kept in registers."""
+    return _asm("mov.b32 $0, $1;", "=r,r", [x])

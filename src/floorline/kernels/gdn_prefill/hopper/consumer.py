@@ -159,7 +159,7 @@ def _step(acc, unit, smem, own, lane_offset, header, following, S: gl.constexpr)
 
     In fp16 each row of the state is `acc` times its `unit`. Return both, and the header of the `following` step.
     """
-    factors, decay = op.hidden(smem.factors + lane_offset), header.decay
+    factors, decay = ptx.fresh(smem.factors + lane_offset), header.decay
     if S.fp16:
         tiny = gl.to_tensor(2.0**-100)
         largest = _row_max(acc, (tiny, tiny))
@@ -294,7 +294,7 @@ def consumer(acc, begin, end, warp, rows, scale, S: gl.constexpr):
     header = _await_step(stage, parity, begin < end, zero, S)
     unit = _ones()
     if not S.l2norm:  # The steps that go token by token lie outside the inner loop, to spare it a branch.
-        step = op.hidden(begin)
+        step = ptx.fresh(begin)
         while step < end:
             while ptx.vote_all((step < end) & (header.mode != stages.SERIAL)):
                 smem, following = stages.buffers(stage, S), _following(stage, parity) + (step + 1 < end, zero)

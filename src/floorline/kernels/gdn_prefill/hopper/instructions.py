@@ -153,12 +153,6 @@ def unpack_all(words, KIND: gl.constexpr):
 
 
 @jit
-def hidden(x):
-    """Return an int32 unchanged. LLVM cannot see through it, and so keeps no sum of its parts in a register."""
-    return ptx._asm("mov.b32 $0, $1;", "=r,r", [x])
-
-
-@jit
 def scheduling_barrier():
     """Keep ptxas from moving work across this point, in a kernel whose grid has one axis."""
     ptx.scheduling_barrier(gl.program_id(1) != 0, ptx.shared_base())

@@ -91,11 +91,11 @@ def producer(warp, run, inputs, strides, parameters, scale, rows, has_tokens, ha
     HALVES: gl.constexpr = S.consumers // 4
     steps = stages.step_count(run)
     for turn in range(warp >> 1, steps + (STAGES if S.output else 0), S.producers // 2):
-        step, chunk = op.hidden(turn), op.hidden(warp & 1)
+        step, chunk = ptx.fresh(turn), ptx.fresh(warp & 1)
         lane = ptx.thread_index() & 31  # What is derived from it would spill if it were kept from turn to turn.
         held = ((lane & 7) * 8 < rows, rows > 64)  # whether the CTA has the lane's channels of each 64 of V
         stage, before = stages.stage_of(step), step - STAGES
-        smem = stages.Buffers(*[op.hidden(x) for x in stages.buffers(stage, S)])
+        smem = stages.Buffers(*[ptx.fresh(x) for x in stages.buffers(stage, S)])
         keys, v = smem.keys + chunk * TILE, smem.v + chunk * TILE
         start, in_step = chunk_tokens(run, step, 0)
         in_step = gl.where(has_tokens, in_step, 0)

@@ -10,12 +10,6 @@ def repeated(item, count):
     return (item,) * count
 
 
-@jit
-def fresh(x):
-    """Return `x` as a new value, so that what follows from it is not hoisted out of a loop and kept in registers."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, is_pure=False, pack=1)
-
-
 @constexpr_function
 def _ptx(template, first, count, offset=0):
     """Fill in an instruction that moves `count` words, which are its operands from `first` on."""

@@ -17,7 +17,7 @@ from floorline.kernels.sparse_mla.hopper.decode import storage
 from floorline.kernels.sparse_mla.hopper.decode.gather import gather
 from floorline.kernels.sparse_mla.hopper.decode.storage import SCORE_ROW
 from floorline.kernels.sparse_mla.hopper.dequant import kv_descale
-from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, st_async, st_shared
+from floorline.kernels.sparse_mla.hopper.registers import ld_shared, st_async, st_shared
 
 PASS = gl.constexpr(32)  # heads whose scores the softmax holds at once
 
@@ -36,7 +36,7 @@ class PerHead(NamedTuple):
 def _own_keys(thread, HEADS: gl.constexpr):
     """Return this thread's head in the first pass, and which run of keys it has."""
     PER_WARP: gl.constexpr = min(HEADS, PASS) // 4
-    thread = fresh(thread)
+    thread = ptx.fresh(thread)
     return (thread >> 5) * PER_WARP + (thread & PER_WARP - 1), (thread & 31) // PER_WARP
 
 

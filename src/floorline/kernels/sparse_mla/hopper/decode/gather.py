@@ -14,7 +14,7 @@ from floorline.kernels.parts import ptx
 from floorline.kernels.runtime.gluon import gl, jit
 from floorline.kernels.sparse_mla.hopper.decode import storage
 from floorline.kernels.sparse_mla.hopper.decode.storage import KEYS, row_key
-from floorline.kernels.sparse_mla.hopper.registers import cp_async, fresh, ld_shared, prefetch_line, st_shared
+from floorline.kernels.sparse_mla.hopper.registers import cp_async, ld_shared, prefetch_line, st_shared
 from floorline.kernels.sparse_mla.indices import FP4, V4, in_first_list, index_addresses, is_valid, slot_addresses
 
 ALIGN = gl.constexpr(8)  # bytes: the unit of the caches' strides
@@ -90,7 +90,7 @@ def _copy_tokens(sources, stage, thread, LIST: gl.constexpr, C: gl.constexpr):
 @jit
 def gather(sources, step, end, stage, thread, C: gl.constexpr):
     """Start filling a stage, with one warpgroup."""
-    thread = fresh(thread)
+    thread = ptx.fresh(thread)
     if in_first_list(sources.lengths, step, KEYS):
         _copy_tokens(sources, stage, thread, 0, C)
     else:

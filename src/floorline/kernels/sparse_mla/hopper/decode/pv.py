@@ -13,7 +13,7 @@ from floorline.kernels.sparse_mla.hopper.decode import storage
 from floorline.kernels.sparse_mla.hopper.decode.storage import BLOCKS, KEYS, key_row
 from floorline.kernels.sparse_mla.hopper.decode.wgmma import descriptor, wgmma_wait, wgmma_wait_until, wgmma_x4
 from floorline.kernels.sparse_mla.hopper.dequant import from_bf16, from_fp4, from_fp8
-from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, st_async, st_shared
+from floorline.kernels.sparse_mla.hopper.registers import ld_shared, st_async, st_shared
 from floorline.kernels.sparse_mla.indices import FP4, V4, V4_SCALED, in_first_list
 
 _ROWS = gl.constexpr((0, 9, 1, 8))  # of keys 2t, 2t + 1, 2t + 8 and 2t + 9, from that of the first
@@ -60,7 +60,7 @@ def _load_rope(stage, lane, K_STEP: gl.constexpr):
 
 @jit
 def _accumulate(acc, probs, stage, block, lane, FORMAT: gl.constexpr, C: gl.constexpr):
-    lane = fresh(lane)
+    lane = ptx.fresh(lane)
     table, b = stage + C.scales + 128 * block + (lane >> 4) * 64 + (lane & 3) * 16, descriptor(probs)
     codes, scales = _load_codes(stage, block, lane, 0, FORMAT), ld_shared(table, 0, 4)
     for k in gl.static_range(4):

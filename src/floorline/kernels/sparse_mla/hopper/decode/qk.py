@@ -11,7 +11,7 @@ from floorline.kernels.sparse_mla.hopper.decode import storage
 from floorline.kernels.sparse_mla.hopper.decode.storage import BLOCKS, KEYS, SCORE_ROW
 from floorline.kernels.sparse_mla.hopper.decode.wgmma import descriptor, wgmma_wait, wgmma_wait_until, wgmma_x4
 from floorline.kernels.sparse_mla.hopper.dequant import convert_scales, from_bf16, from_fp4, from_fp8, spread
-from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, ld_shared_u8, st_shared
+from floorline.kernels.sparse_mla.hopper.registers import ld_shared, ld_shared_u8, st_shared
 from floorline.kernels.sparse_mla.indices import FP4, FP8, V4, V4_SCALED, in_first_list
 
 
@@ -61,7 +61,7 @@ def _scores(smem, stage, thread, first_block, FORMAT: gl.constexpr, C: gl.conste
     OWN: gl.constexpr = BLOCKS // C.scorers
     CODES: gl.constexpr = storage.code_bytes(FORMAT)
     GROUPS: gl.constexpr = 4 if FORMAT == FP4 else 2 if FORMAT == FP8 else 1  # of a block
-    thread = fresh(thread)
+    thread = ptx.fresh(thread)
     pair, t = thread >> 2 & 31, thread & 3
     even = stage + storage.key_row(2 * pair) * storage.row_bytes(FORMAT)
     odd = stage + storage.key_row(2 * pair + 1) * storage.row_bytes(FORMAT)

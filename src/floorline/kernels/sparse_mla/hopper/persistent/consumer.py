@@ -19,7 +19,7 @@ from floorline.kernels.sparse_mla.hopper.persistent.softmax import (
     quad_sum,
     softmax_step,
 )
-from floorline.kernels.sparse_mla.hopper.registers import fresh, ld_shared, st_shared
+from floorline.kernels.sparse_mla.hopper.registers import ld_shared, st_shared
 
 
 @jit
@@ -138,11 +138,11 @@ def consume_left(params, scale, C: gl.constexpr):
 
         acc = _issue_left_pv(acc, probs, alphas, kv_count, thread)
         ptx.named_barrier_sync(pipe.QK_ISSUED, CONSUMERS)
-        factors = _finalize_heads(state, row, fresh(thread), params, C)
+        factors = _finalize_heads(state, row, ptx.fresh(thread), params, C)
         st_shared(_by_head(thread), pipe.FACTORS, factors)
         acc = wgmma.wgmma_wait(acc, 0)
         ptx.mbarrier_arrive(pipe.barrier_at(pipe.EMPTY, kv_count, 0))
-        anew = fresh(thread)
+        anew = ptx.fresh(thread)
         for i in gl.static_range(3, -1, -1):
             if i == 0:
                 pipe.wait_half(pipe.EMPTY, kv_count, 1)
@@ -205,7 +205,7 @@ def consume_right(params, C: gl.constexpr):
         _wait_sent(3)
         if following >= 0:
             ptx.named_barrier_arrive(pipe.P_FREE, CONSUMERS)
-        anew = fresh(thread)
+        anew = ptx.fresh(thread)
         for i in gl.static_range(4):
             _wait_sent(2)
             _stage_tile(acc[32 * i : 32 * i + 32], factors, anew, 1 + i % 3)

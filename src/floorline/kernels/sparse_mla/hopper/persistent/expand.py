@@ -16,7 +16,6 @@ from floorline.kernels.sparse_mla.hopper.dequant import convert_scales, fp4_in_o
 from floorline.kernels.sparse_mla.hopper.persistent import pipeline as pipe
 from floorline.kernels.sparse_mla.hopper.persistent.pipeline import TILE, TILE_BYTES
 from floorline.kernels.sparse_mla.hopper.registers import (
-    fresh,
     ld_global_or,
     prefetch_line,
     repeated,
@@ -169,7 +168,7 @@ def _own_bit(keys, thread):
 @jit
 def _load_listed(old, tokens, in_first, other, thread, HALF: gl.constexpr, C: gl.constexpr):
     """Start loading a half, once the `other` has landed: ptxas counts all loads together, so a wait is for them all."""
-    valid = _own_bit(tokens.keys, thread) & (fresh(other[len(other) - 1]) >= 0)  # no scale is negative
+    valid = _own_bit(tokens.keys, thread) & (ptx.fresh(other[len(other) - 1]) >= 0)  # no scale is negative
     if C.first == C.second or in_first:
         loaded = _load_half(old, tokens.codes, tokens.scales, valid, thread, HALF, C.first)
     else:
@@ -203,10 +202,10 @@ def expand(q, lists, caches, divisors, params, C: gl.constexpr):
         following = pipe.next_row(ahead.row, ahead.odd, params)
         if last:
             ahead = _first_step(following, ahead.odd ^ 1, lists)
-            pipe.prefetch_q(q, following, fresh(thread), params)
+            pipe.prefetch_q(q, following, ptx.fresh(thread), params)
         else:
             if (ahead.step == 1) & (following >= 0):
-                prefetch_lists(lists, following, fresh(thread))
+                prefetch_lists(lists, following, ptx.fresh(thread))
             ahead = Cursor(ahead.row, ahead.odd, ahead.step + 1, ahead.lengths)
         index = _load_index(ahead, lists, thread)
         if kv_count >= 0:
