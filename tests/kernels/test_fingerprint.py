@@ -44,14 +44,15 @@ def test_only_what_the_gpu_sees_changes_the_fingerprint(tmp_path):
 
 def test_the_self_test_is_keyed_by_the_kernels_that_it_launches():
     program = """
-        import json
+        import json, torch
         from floorline.hardware.device import H100
         from floorline.kernels.gemm import op, plan
         from floorline.kernels.runtime import compile_only
         from floorline.kernels.runtime import selftest
         compile_only.target(H100)
         plans = [plan.default(plan.Problem(rows, 4096, 4096, True), H100) for rows in (4096, 4096, 1)]
-        print(json.dumps([[k.compile().hash for k in selftest._launches(op._OP, each, H100)] for each in plans]))
+        torch.cuda.is_current_stream_capturing = lambda: True  # so that nothing is compiled ahead, on a GPU
+        print(json.dumps([selftest._kernel_hashes(op._OP, each, H100, None, list) for each in plans]))
     """
     first, again, other = json.loads(python("-c", textwrap.dedent(program)))
     assert first == again != other

@@ -265,7 +265,7 @@ def test_a_short_call_needs_no_merge_and_a_long_ragged_one_is_balanced():
     assert chosen(16, 128) == Plan("hopper", 32, 8, stages=1, programs=1)
     assert chosen(1, 64, int8=True).stages > 1
     assert not chosen(16, 1024).longest_first and not chosen(8, 1024, lengths="limit").longest_first
-    assert chosen(8, 2048).longest_first and chosen(32, 1024).longest_first
+    assert not chosen(8, 1024).longest_first and chosen(8, 2048).longest_first and chosen(32, 1024).longest_first
     assert all(chosen(batch, 4096, lengths="limit").longest_first for batch in (8, 16, 64, 1000))
     assert not chosen(64, 4096, lengths="full").longest_first and not chosen(64, 128, lengths="limit").longest_first
 
