@@ -118,6 +118,28 @@ FLOOR = record(floor_us=5).floorline.floor.model_dump()
 
 
 @pytest.mark.parametrize(
+    ("device", "peak", "label"),
+    [
+        (H200, 67e12, "fp32 peak: 67 TFLOP/s"),
+        (H200, 989e12, "fp16 and bf16 peak: 989 TFLOP/s"),
+        (H200, 1979e12, "fp8 and int8 peak: 1,979 TFLOP/s"),
+        (H200, 500e12, "compute peak: 500 TFLOP/s"),
+        ("an unlisted GPU", 989e12, "compute peak: 989 TFLOP/s"),
+    ],
+)
+def test_the_roofline_names_its_ceilings(device, peak, label):
+    (summary,) = summarise([record(device=device, floor=FLOOR | {"peak_flops": peak})])
+    texts = {each.text for each in ElementTree.fromstring(roofline({"d0": summary}).svg).iterfind(".//{*}text")}
+    assert {label, "memory bandwidth:", "3,000 GB/s"} <= texts
+
+
+def test_one_long_row_does_not_flatten_the_bars_of_time_left():
+    records = [record(10 + left, floor_us=10, name=f"op{left}") for left in (999_999, 999, 9, 0)]
+    table = page.page(summarise(records)).partition('class="headroom"')[2].partition("</table>")[0]
+    assert "log scale" in table and re.findall(r"width:([\d.]+)%", table) == ["100.0", "50.0", "16.7"]
+
+
+@pytest.mark.parametrize(
     "records",
     [
         [record(None)],

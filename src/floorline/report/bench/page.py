@@ -51,4 +51,5 @@ def page(summaries: Sequence[Summary]) -> str:
         columns=columns,
         is_loss=is_loss,
         log2=math.log2,
+        log1p=math.log1p,
     )

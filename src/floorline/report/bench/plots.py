@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from floorline.hardware.datasheet import find_gpu
+from floorline.hardware.datasheet import Gpu, find_gpu
 from floorline.report import svg
 from floorline.report.text import microseconds, ratio, shape_label, shortened
 from floorline.results.ceilings import measured_ceilings
@@ -49,19 +49,24 @@ def _point(summary: Summary, shape: ShapeResult) -> Point | None:
     return Point(floor.flops / moved, floor.flops / us / 1e6, floor.peak_flops / 1e12, tooltip)
 
 
-def _draw_roofs(axes: Axes, points: Sequence[Point], terabytes: float) -> None:
+def _peak_label(tflops: float, gpu: Gpu | None) -> str:
+    """Name a compute ceiling by the operand types that have this peak, if the datasheet lists it."""
+    types = [name for name, peak in gpu.peak_flops.items() if peak / 1e12 == tflops] if gpu else []
+    return f"{' and '.join(types) or 'compute'} peak: {tflops:,.4g} TFLOP/s"
+
+
+def _draw_roofs(axes: Axes, points: Sequence[Point], terabytes: float, gpu: Gpu | None) -> None:
     peaks = sorted({point.peak_tflops for point in points})
     left = min(*(point.intensity for point in points), peaks[0] / terabytes) / 2
     right = max(*(point.intensity for point in points), peaks[-1] / terabytes) * 4
     for peak in peaks:
         axes.plot([left, peak / terabytes, right], [left * terabytes, peak, peak], color=svg.INK, linewidth=1.1)
-        axes.text(right, peak * 1.15, f"{peak:,.4g} TFLOP/s", ha="right", va="bottom")
+        axes.text(right, peak * 1.15, _peak_label(peak, gpu), ha="right", va="bottom")
     axes.set(xscale="log", yscale="log", xlim=(left, right))
     axes.set_ylim(min(*(p.tflops for p in points), left * terabytes) / 2, max(*(p.tflops for p in points), *peaks) * 3)
     middle = (left * peaks[0] / terabytes) ** 0.5
-    axes.annotate(
-        f"{terabytes * 1e3:,.0f} GB/s", (middle, middle * terabytes), (-6, 6), textcoords="offset points", ha="right"
-    )
+    bandwidth = f"memory bandwidth:\n{terabytes * 1e3:,.0f} GB/s"
+    axes.annotate(bandwidth, (middle, middle * terabytes), (-6, 6), textcoords="offset points", ha="right")
     for axis, label in ((axes.xaxis, "FLOPs per byte"), (axes.yaxis, "TFLOP/s reached")):
         axis.set_major_formatter("{x:g}")
         axis.set_minor_locator(NullLocator())
@@ -70,7 +75,7 @@ def _draw_roofs(axes: Axes, points: Sequence[Point], terabytes: float) -> None:
 
 
 def roofline(summaries: dict[str, Summary]) -> Roofline | None:
-    """Draw the roofline, if any shape can be placed. A summary's marks get the id `<its key>-marks`."""
+    """Draw one device's roofline, if any shape can be placed. A summary's marks get the id `<its key>-marks`."""
     points = {key: [p for s in each.shapes if (p := _point(each, s))] for key, each in summaries.items()}
     points = {key: each for key, each in points.items() if each}
     ceilings = measured_ceilings(record for each in summaries.values() for record in each.records)
@@ -84,7 +89,8 @@ def roofline(summaries: dict[str, Summary]) -> Roofline | None:
     with svg.styled():
         figure = Figure((11.5, 4.6))
         axes = figure.add_axes((0.065, 0.11, 0.76, 0.87))
-        _draw_roofs(axes, [point for each in points.values() for point in each], ceilings.bandwidth / 1e12)
+        gpu = find_gpu(next(iter(summaries.values())).device)
+        _draw_roofs(axes, [point for each in points.values() for point in each], ceilings.bandwidth / 1e12, gpu)
         for key, each in points.items():
             style = styles[summaries[key].op_type]
             places = [point.intensity for point in each], [point.tflops for point in each]
