@@ -13,22 +13,41 @@ from floorline.hardware.datasheet import find_gpu
 from floorline.io import files
 from floorline.kernels import registry
 from floorline.kernels.spec_types import Builtin
-from floorline.report.bench import markdown
+from floorline.report.bench import columns, markdown
 from floorline.report.fusion import study
-from floorline.report.text import counted
+from floorline.report.text import counted, ratio
 from floorline.results import shipped
 from floorline.results.summary import Summary, by_device, summarise
 
 STUDY = "studies/fusion-h100"
 # The blocks that each page must have. Any block may stand in any of them.
 REQUIRED = {
-    "README.md": ("headline",),
+    "README.md": ("model-headline", "builtin-totals"),
     "docs/performance.md": ("setting", "scoreboard", "published", "h200"),
     "docs/limits.md": ("measured",),
     f"{STUDY}/README.md": ("study",),
 }
 DEFAULT_SHAPES = 3  # of a definition, in a run without --full
 NO_MODELS = "No run of the model set is recorded."
+# The README's rows and their models, in order. A key is a signature's label, or the op's name that starts it.
+ROWS = {
+    "attention": ("Attention over a prompt", "Llama, Qwen3.5, Gemma, gpt-oss, Phi-3, DeepSeek, Flux, Wan, SigLIP"),
+    "gqa_prefill": ("Attention after a cached prefix", "Llama"),
+    "gqa_decode, paged": ("Decode attention, bf16 cache", "Llama"),
+    "gqa_decode": ("Decode attention, 8-bit cache", "Llama"),
+    "gemm": ("Matrix multiplication", "Llama, Qwen3"),
+    "rmsnorm": ("RMSNorm", "Qwen3, gpt-oss, DeepSeek-V3"),
+    "moe": ("FP4 experts, whole layer", "gpt-oss, DeepSeek-V4.1"),
+    "grouped_gemm_fp8_fp4": ("FP4 experts, one projection", "gpt-oss, DeepSeek-V4.1"),
+    "gdn_prefill": ("Linear attention, prefill", "Qwen3.5"),
+    "gdn_decode": ("Linear attention, decode", "Qwen3.5"),
+    "qsa_index_topk": ("Sparse attention, choice of keys", "Qwen3.8"),
+    "qsa_sparse_gqa_decode": ("Sparse attention, decode", "Qwen3.8"),
+    "sparse_mla_prefill": ("Latent attention, prefill", "DeepSeek-V4.1"),
+    "mixed_mla_decode, V4's cache": ("Latent attention, decode", "DeepSeek-V4"),
+    "mixed_mla_decode": ("Latent attention, decode from FP4", "DeepSeek-V4.1"),
+    "neighborhood_attention_3d": ("3D neighbourhood attention", "LTX-2.5"),
+}
 
 _OPENING = "<!-- generated:"
 _BLOCK = re.compile(rf"{_OPENING} (\S+) -->(?:(?!{_OPENING}).)*?<!-- end -->", re.DOTALL)
@@ -56,15 +75,34 @@ def _unrecorded_shapes(summaries: Sequence[Summary], suite: Sequence[Builtin], l
     return count + (f" Not recorded: {', '.join(gaps)}." if gaps else "")
 
 
-def _pool_by_op(summaries: Sequence[Summary]) -> list[Summary]:
-    """Pool the shapes of the definitions whose signatures have the same label."""
-    known = (*registry.builtins(), *registry.models())
-    labels = {each.name: each.signature.label or each.signature.name for each in known}
-    pooled: dict[str, Summary] = {}
+def _pooled(name: str, summaries: Sequence[Summary]) -> Summary:
+    shapes = [shape for each in summaries for shape in each.shapes]
+    return Summary(name, summaries[0].solution, summaries[0].device, shapes)
+
+
+def row_title(definition: Builtin) -> str:
+    label = definition.signature.label or definition.signature.name
+    row = ROWS.get(label) or ROWS.get(label.partition(",")[0])
+    return row[0] if row else label
+
+
+def _model_headline(summaries: Sequence[Summary]) -> str:
+    """Tabulate the definitions, pooled by row. One that has no row in `ROWS` follows the others."""
+    titles, models = {each.name: row_title(each) for each in registry.models()}, dict(ROWS.values())
+    rows: dict[str, list[Summary]] = {title: [] for title in models}
     for each in summaries:
-        label = labels.get(each.name, each.name)
-        pooled.setdefault(label, Summary(label, each.solution, each.device, [])).shapes.extend(each.shapes)
-    return [pooled[label] for label in sorted(pooled)]
+        rows.setdefault(titles.get(each.name, each.name), []).append(each)
+    return markdown.headline([_pooled(title, members) for title, members in rows.items() if members], models)
+
+
+def _builtin_totals(summaries: Sequence[Summary]) -> str:
+    whole = _pooled("built-in", summaries)
+    tally = [f"{whole.standings[word]} {word}" for word in ("won", "tied", "lost")]
+    tally += [f"**{count} {word}**" for word in ("failed", "skipped") if (count := whole.counts[word])]
+    return (
+        f"The kernels were tuned on a second set of shapes, the built-in set{columns.mark(whole)}.\n"
+        f"Its tally is {', '.join(tally)}, and its worst speedup is {ratio(whole.worst_speedup)}."
+    )
 
 
 def _read_run(run: shipped.Run, gpu: str) -> list[Summary]:
@@ -111,10 +149,10 @@ def blocks(root: Path) -> dict[str, str]:
     model_gaps = _unrecorded_shapes(models, registry.models())
     model_scoreboard = f"{markdown.setting(models)}\n\n{markdown.scoreboard(models)}" if models else ""
     return {
-        "model-headline": markdown.headline(_pool_by_op(models)) + model_gaps if models else NO_MODELS,
+        "model-headline": _model_headline(models) + model_gaps if models else NO_MODELS,
         "model-scoreboard": model_scoreboard + model_gaps if models else NO_MODELS,
         "newest-triton": _triton_section(newest, builtin) if newest else "",
-        "headline": markdown.headline(_pool_by_op(builtin)) + gaps,
+        "builtin-totals": _builtin_totals(builtin) + gaps,
         "setting": markdown.setting(builtin),
         "scoreboard": markdown.scoreboard(builtin) + gaps,
         "published": markdown.scoreboard(published) if published else "No run of the published files is recorded.",

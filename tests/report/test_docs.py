@@ -1,6 +1,5 @@
 """tools/update_docs.py"""
 
-import re
 import runpy
 import shutil
 from types import SimpleNamespace
@@ -9,7 +8,7 @@ import pytest
 from report.made import AWKWARD, H200, awkward, contest, peer, record, save
 from support.paths import ROOT
 
-from floorline import ops
+from floorline.kernels import registry
 from floorline.results import store
 
 docs = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "update_docs.py")))
@@ -36,9 +35,8 @@ def test_only_the_blocks_are_rewritten(root):
     assert (status(root, "--check"), "old" in (root / "README.md").read_text()) == (1, True)
     assert (status(root), status(root, "--check")) == (0, 0)
     readme, performance, limits, _ = ((root / name).read_text() for name in docs.REQUIRED)
-    assert readme.startswith("Before headline.\n<!--") and readme.endswith("<!-- end -->\nAfter headline.\n")
-    assert "| beta | rival | 1.00 | **0.50** | 0.37 | 2 | **1** |\n" in readme
-    assert "| gamma | rival | - | - | - | 1, **1 failed** | 0 |\n" in readme
+    assert readme.startswith("Before model-headline.\n<!--") and readme.endswith("end -->\nAfter builtin-totals.\n")
+    assert "3 won, 0 tied, 1 lost, **1 failed**, **1 skipped**, and its worst speedup is 0.50.\n" in readme
     assert "H100 80GB HBM3: 6 shapes of 4 built-in definitions\n" in limits
     for text in ("| beta | rival | 2/2 | 1.00 |", "abc123", "torch 2.11.0", "| outside | rival | 1/1 | 3.00 |"):
         assert text in performance
@@ -47,32 +45,32 @@ def test_only_the_blocks_are_rewritten(root):
 def test_an_edited_figure_and_a_new_result_are_both_caught(root):
     status(root)
     readme = root / "README.md"
-    readme.write_text(readme.read_text().replace("**0.50**", "1.50"))
+    readme.write_text(readme.read_text().replace("0.50", "1.50"))
     assert list(docs.outdated(root)) == [readme]
     status(root)
     store.append(store.RECORDED, contest(1, 2, name="omega"))
     assert len(docs.outdated(root)) == 3
 
 
-def test_the_headline_pools_an_ops_shapes_and_marks_a_peer_that_is_no_rival(root):
+def test_the_headline_pools_a_rows_shapes_and_names_the_peer_that_is_most_often_fastest(root):
     for name, rival, times in [
-        ("rmsnorm_h4096", "torch.compile", (20, 40)),
-        ("fused_add_rmsnorm_h4096", "torch.compile autotuned", (10 / 8,)),
-        ("kv_int8_quantize", "PyTorch", (70,)),
+        ("rmsnorm_qwen3_h128", "torch.compile autotuned", (20, 40)),
+        ("fused_add_rmsnorm_qwen3_h5120", "quack", (10 / 8,)),
+        ("gemm_bf16_n6144_k4096", "PyTorch", (70,)),
     ]:
         for size, us in enumerate(times):
             where = {"name": name, "axes": {"M": size}}
-            store.append(store.RECORDED, [record(10, **where), peer(us, rival, **where)])
-    assert {
-        "| rmsnorm | torch.compile | 1.00 | **0.12** | - | 3 | **1** |",
-        "| quantize_kv | PyTorch † | 7.00 | 7.00 | - | 1 | 0 |",
-    } <= set(docs.blocks(root)["headline"].splitlines())
+            store.append(store.RECORDED.with_name("models"), [record(10, **where), peer(us, rival, **where)])
+    store.append(store.RECORDED.with_name("models"), [record(name="unknown", status="RUNTIME_ERROR")])
+    assert docs.blocks(root)["model-headline"].splitlines()[2:5] == [
+        "| Matrix multiplication | Llama, Qwen3 | PyTorch (not tuned) | 7.00 | 7.00 | - | 0 of 1 |",
+        "| RMSNorm | Qwen3, gpt-oss, DeepSeek-V3 | torch.compile | 1.00 | **0.12** | - | **1** of 3 |",
+        "| unknown | - | - | - | - | - | 0 of 1, **1 failed** |",
+    ]
 
 
-def test_every_row_of_the_headline_names_a_public_op():
-    tables = [part.partition("\n\n")[0] for part in (ROOT / "README.md").read_text().split("| op |")[1:]]
-    names = re.findall(r"^\| (\w+)", "\n".join(tables), re.MULTILINE)
-    assert len(tables) == 2 and names and set(names) <= set(ops.__all__)
+def test_the_headlines_rows_are_those_of_the_model_set():
+    assert set(map(docs.row_title, registry.models())) == {title for title, _ in docs.ROWS.values()}
 
 
 def test_the_h200_has_a_section_only_once_it_is_recorded(root):
@@ -94,7 +92,7 @@ def test_the_model_set_and_the_newest_triton_have_tables_once_they_are_recorded(
     slower = [record(11, name="alpha", axes={"M": 2}), record(110 * 1.21, name="alpha", axes={"M": 10})]
     save(store.RECORDED.with_name("newest-triton"), slower)
     made = docs.blocks(root)
-    assert "| rival | **0.80** | **0.80** | 0.50 | 1 | **1** |" in made["model-headline"]
+    assert "| rival | **0.80** | **0.80** | 0.50 | **1** of 1 |" in made["model-headline"]
     assert "| alpha | 2/2 | 1.21 | 1.33 |" in made["newest-triton"]
 
 
@@ -104,8 +102,11 @@ def test_a_scoreboard_names_the_definitions_that_it_lacks(root):
     save(store.RECORDED, [*three, record(10, name="rmsnorm_h4096", axes={"batch_size": 1})])
     save(store.RECORDED.with_name("models"), [record(10, name="gemm_bf16_n6144_k4096", axes={"M": 1})])
     made = docs.blocks(root)
-    assert "The run has 4 of the set's" in made["headline"] and " rmsnorm_h4096 (13 of 14 shapes)" in made["headline"]
-    assert "gemm_n4096_k4096 (" not in made["headline"].partition("Not recorded")[2]
+    assert (
+        "The run has 4 of the set's" in made["builtin-totals"]
+        and " rmsnorm_h4096 (13 of 14 shapes)" in made["builtin-totals"]
+    )
+    assert "gemm_n4096_k4096 (" not in made["builtin-totals"].partition("Not recorded")[2]
     assert "gemm_bf16_n6144_k4096 (3 of 4 shapes)" in made["model-headline"]
 
 
@@ -128,7 +129,8 @@ def test_shapes_that_the_run_lacks_are_named(root):
 
 
 def test_a_name_cannot_end_a_block(root):
-    store.append(store.RECORDED, [record(name=text) for text in AWKWARD])
+    for run in ("builtin", "models"):
+        store.append(store.RECORDED.with_name(run), [record(name=text) for text in AWKWARD])
     assert (status(root), status(root, "--check")) == (0, 0)
 
 

@@ -1,7 +1,7 @@
 """Results as GitHub-flavoured Markdown. The parts are separate so that the docs can be made of them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from floorline.io.escape import printable
 from floorline.report.bench import columns, notes
@@ -68,14 +68,16 @@ def scoreboard(summaries: Sequence[Summary]) -> str:
     return _table(["definition", "peer", "passed", "speedup", "worst", "of floor", "won", "tied", "lost"], rows, left=2)
 
 
-def headline(summaries: Sequence[Summary]) -> str:
-    """Make the README's short scoreboard. A dagger marks a peer that is no other library's tuned kernel."""
+def headline(summaries: Sequence[Summary], models: Mapping[str, str]) -> str:
+    """Make the README's scoreboard. `models` says, by a summary's name, which models its shapes come from."""
     rows = []
     for each in summaries:
-        peer = escape(each.short_peer or "-") + (" †" if each.peer and not each.has_tuned_peer else "")
-        shapes = ", ".join([str(len(each.shapes)), *_not_passed(each)])
-        rows.append([_title(each), peer, *_scores(each), shapes, _lost(each)])
-    return _table(["op", "fastest peer", "speedup", "worst", "of floor", "shapes", "lost"], rows, left=2)
+        most_often_fastest = (each.short_peer or "-").partition(" or ")[0]
+        peer = escape(most_often_fastest) + (" (not tuned)" if each.peer and not each.has_tuned_peer else "")
+        lost = ", ".join([f"{_lost(each)} of {len(each.shapes)}", *_not_passed(each)])
+        rows.append([_title(each), escape(models.get(each.name, "-")), peer, *_scores(each), lost])
+    headings = ["Kernel", "Shapes from", "Strongest peer", "Speedup", "Worst", "Of floor", "Shapes lost"]
+    return _table(headings, rows, left=3)
 
 
 def time_ratios(summaries: Sequence[Summary], baseline: Sequence[Summary]) -> str:
