@@ -164,7 +164,7 @@ def test_lengths_are_even_lognormal_or_one_long_and_always_add_up():
 
 def test_without_a_record_the_report_says_so_and_how_to_make_one(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "RECORDED", tmp_path / "builtin")
-    with pytest.raises(InputError, match=r"not been recorded yet.*bench --suite models"):
+    with pytest.raises(InputError, match=r"no recorded run named 'models'.*bench --out"):
         shipped.load([], (), print, shipped.run_on("H100", models=True))
     with pytest.raises(InputError, match="H100 only"):
         shipped.run_on("H200", models=True)

@@ -2,10 +2,12 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from floorline.io import files
 from floorline.io.escape import printable
 
 if TYPE_CHECKING:
@@ -24,6 +26,16 @@ def console(*, stderr: bool = False) -> "Console":
 
 def print_json(value: dict[str, Any]) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def wrote(path: Path) -> None:
+    print(printable(f"wrote {path}"), file=sys.stderr)
+
+
+def write(path: Path, text: str) -> None:
+    """Write a file whole, and say so."""
+    files.write(path, text)
+    wrote(path)
 
 
 def warn(message: str) -> None:

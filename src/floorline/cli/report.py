@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from floorline.cli.options import Containing, Suite, SuiteOption, Verbose
-from floorline.cli.output import JsonFlag, console, print_json, warn
+from floorline.cli.output import JsonFlag, console, print_json, warn, write
 from floorline.errors import InputError
-from floorline.io.escape import printable
 
 if TYPE_CHECKING:
     from floorline.results.record import Record
@@ -37,7 +36,6 @@ def _check_targets(targets: dict[str, Path], results: list[Path], as_json: bool)
 
 
 def _write(targets: dict[str, Path], records: list["Record"]) -> None:
-    from floorline.io import files
     from floorline.report.bench import markdown
     from floorline.report.bench.csv import results_csv
     from floorline.results.summary import summarise
@@ -52,8 +50,7 @@ def _write(targets: dict[str, Path], records: list["Record"]) -> None:
         if str(path) == "-":
             sys.stdout.buffer.write(text.encode())
         else:
-            files.write(path, text)
-            print(printable(f"wrote {path}"), file=sys.stderr)
+            write(path, text)
 
 
 def command(

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from floorline.cli.options import Containing, SetArgument, SkipBadLines, SuiteOption, load_set, require_whole_set
-from floorline.cli.output import JsonFlag, console, print_json, warn
-from floorline.io.escape import printable
+from floorline.cli.output import JsonFlag, console, print_json, warn, wrote
 
 
 def command(
@@ -38,7 +37,7 @@ def command(
     if out is not None:
         from floorline.report.shapes.gallery import write_folder
 
-        console(stderr=True).print(printable(f"wrote {write_folder(found, out)}"), soft_wrap=True)
+        wrote(write_folder(found, out))
     if as_json:
         print_json({"definitions": [each.as_json() for each in found]})
     else:

@@ -31,11 +31,6 @@ def recorded_on(gpu: Gpu, warn: Callable[[str], None]) -> list[Record]:
 def require_recorded(warn: Callable[[str], None], run: Run = "builtin") -> list[Record]:
     if records := recorded(warn, run):
         return records
-    if run == "models":
-        raise InputError(
-            "the model set has not been recorded yet; measure it with "
-            "`floorline bench --suite models --full --out DIR`, and read that with `floorline report DIR`"
-        )
     raise InputError(
         f"this copy of floorline holds no recorded run named {run!r}; give a folder that `floorline bench --out` wrote"
     )

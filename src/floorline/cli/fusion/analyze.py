@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from floorline.cli.fusion.shared import Threshold, warnings_shown, write, write_plots
-from floorline.cli.output import JsonFlag, console, print_json, warn
+from floorline.cli.fusion.shared import Threshold, warnings_shown, write_plots
+from floorline.cli.output import JsonFlag, console, print_json, warn, write
 from floorline.errors import InputError
 
 

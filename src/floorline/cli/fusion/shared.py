@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 import typer
 
-from floorline.cli.output import error, warn
+from floorline.cli.output import error, warn, write
 from floorline.errors import InputError
 from floorline.io import files
-from floorline.io.escape import printable
 
 if TYPE_CHECKING:
     from floorline.fusion import StageTrace
@@ -35,11 +34,6 @@ def require_cuda(instead: str) -> None:
 
     if not torch.cuda.is_available():
         fail(f"measuring needs an NVIDIA GPU, and torch finds none; {instead}")
-
-
-def write(path: Path, text: str) -> None:
-    files.write(path, text)
-    print(printable(f"wrote {path}"), file=sys.stderr)
 
 
 def write_plots(folder: Path, plots: Mapping[str, str]) -> None:

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from floorline.cli.fusion import shared
-from floorline.cli.output import JsonFlag, console, print_json
+from floorline.cli.output import JsonFlag, console, print_json, write
 from floorline.errors import InputError
 
 
@@ -26,7 +26,7 @@ def _collect(folder: Path, compiled: bool) -> None:
         raise InputError(f"{folder}: cannot be made: {error.strerror}") from None
     try:
         for name, text in collect.collect(lambda step: print(step, file=sys.stderr), compiled=compiled):
-            shared.write(folder / name, text)
+            write(folder / name, text)
     except collect.Failed as failure:
         shared.fail(str(failure))
 
@@ -69,7 +69,7 @@ def study(
     with shared.warnings_shown():
         judged = gates.Gates(read(path, counters, gpu), limits)
     if output:
-        shared.write(output, report.markdown(judged) + "\n")
+        write(output, report.markdown(judged) + "\n")
     if as_json:
         print_json(report.as_json(judged))
     else:

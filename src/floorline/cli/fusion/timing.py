@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from floorline.cli.fusion import shared
 from floorline.cli.fusion.shared import Threshold
-from floorline.cli.output import console, warn
+from floorline.cli.output import console, warn, write
 from floorline.errors import InputError
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def _show_bytes(chains: dict[str, list["StageTrace"]], options: _Options) -> Non
             console().print()
         print_prediction(console(), name, prediction)
     if options.csv:
-        shared.write(options.csv, tables.costs_csv(found))
+        write(options.csv, tables.costs_csv(found))
 
 
 def _show(report: "Report", options: _Options) -> None:
@@ -115,7 +115,7 @@ def _show(report: "Report", options: _Options) -> None:
     if report.graph_ok:
         print(report.render())
     if options.csv:
-        shared.write(options.csv, as_csv(report, full=True))
+        write(options.csv, as_csv(report, full=True))
     if not report.graph_ok:
         shared.fail(report.graph_skip_reason)
 
@@ -213,7 +213,7 @@ def sweep(
         raise typer.Exit(1)
     tables.print_cells(console(), cells)
     if csv:
-        shared.write(csv, tables.sweep_csv(cells))
+        write(csv, tables.sweep_csv(cells))
     if plots:
         from floorline.report.fusion.plots import draw_plots
 

@@ -24,7 +24,7 @@ def escape(text: str) -> str:
     return plain.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:
     """Lay out a table. The first `left` columns hold text, and the rest figures. Cells are Markdown already."""
     rule = ["---" if i < left else "---:" for i in range(len(headings))]
     return "\n".join(f"| {' | '.join(row)} |" for row in ([*map(escape, headings)], rule, *rows))
@@ -65,7 +65,7 @@ def scoreboard(summaries: Sequence[Summary]) -> str:
     for each in summaries:
         tally = *(str(each.standings[word]) for word in ("won", "tied")), _lost(each)
         rows.append([_title(each), escape(each.short_peer or "-"), _checks(each), *_scores(each), *tally])
-    return _table(["definition", "peer", "passed", "speedup", "worst", "of floor", "won", "tied", "lost"], rows, left=2)
+    return table(["definition", "peer", "passed", "speedup", "worst", "of floor", "won", "tied", "lost"], rows, left=2)
 
 
 def headline(summaries: Sequence[Summary], models: Mapping[str, str]) -> str:
@@ -77,7 +77,7 @@ def headline(summaries: Sequence[Summary], models: Mapping[str, str]) -> str:
         lost = ", ".join([f"{_lost(each)} of {len(each.shapes)}", *_not_passed(each)])
         rows.append([_title(each), escape(models.get(each.name, "-")), peer, *_scores(each), lost])
     headings = ["Kernel", "Shapes from", "Strongest peer", "Speedup", "Worst", "Of floor", "Shapes lost"]
-    return _table(headings, rows, left=3)
+    return table(headings, rows, left=3)
 
 
 def time_ratios(summaries: Sequence[Summary], baseline: Sequence[Summary]) -> str:
@@ -88,7 +88,7 @@ def time_ratios(summaries: Sequence[Summary], baseline: Sequence[Summary]) -> st
         ratios = [like_ratio(shape.subject, before.get((each.name, *shape.axes.items()))) for shape in each.shapes]
         figures = geometric_mean(ratios), max(filter(None, ratios), default=None)
         rows.append([_title(each), _checks(each), *map(ratio, figures)])
-    return _table(["definition", "passed", "time", "worst"], rows, left=1)
+    return table(["definition", "passed", "time", "worst"], rows, left=1)
 
 
 def _time_left(summaries: Sequence[Summary]) -> str:
@@ -97,7 +97,7 @@ def _time_left(summaries: Sequence[Summary]) -> str:
         times = map(microseconds, (each.left_us, each.spent_us, each.behind_peer_us or None))
         rows.append([_title(each.summary), escape(shape_label(each.worst.axes)), *times])
     headings = ["definition", "most left at", "left us", "spent us", "behind peer us"]
-    return _table(headings, rows, left=2) if rows else "No result has both a time and a floor."
+    return table(headings, rows, left=2) if rows else "No result has both a time and a floor."
 
 
 def setting(summaries: Sequence[Summary]) -> str:
@@ -112,7 +112,7 @@ def _definition(summary: Summary) -> str:
         rows.append([*(str(shape.axes.get(name, "")) for name in axes), check, *row])
     parts = [
         f"### {_title(summary)}",
-        _table([*axes, "check", *(column.heading for column in figures)], rows, left=0),
+        table([*axes, "check", *(column.heading for column in figures)], rows, left=0),
         "\n".join(f"- {escape(note)}" for note in notes.problems(summary)),
         escape(" ".join(notes.method(summary))),
     ]

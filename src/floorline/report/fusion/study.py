@@ -10,7 +10,7 @@ from rich.text import Text
 from floorline.fusion.study import controls
 from floorline.fusion.study.gates import FAIL, PASS, STATUSES, Check, Gates
 from floorline.io.escape import printable
-from floorline.report.bench.markdown import escape
+from floorline.report.bench.markdown import escape, table
 from floorline.report.grid import Grid
 
 _STYLES = {PASS: "green", FAIL: "bold red"}
@@ -58,18 +58,14 @@ def print_study(console: Console, gates: Gates) -> None:
         console.print("", Text(title, "bold"), grid, sep="\n")
 
 
-def _table(headings: tuple[str, ...], rule: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
-
-
 def markdown(gates: Gates) -> str:
-    parts = [escape(_heading(gates)), _table(_TIMES, ["---", *["---:"] * len(_TIMES[1:])], _times(gates))]
+    parts = [escape(_heading(gates)), table(_TIMES, _times(gates), left=1)]
     for title, checks in _parts(gates):
         rows = [
             [escape(c.section), escape(c.label), f"**{FAIL}**" if c.status == FAIL else c.status, escape(c.detail)]
             for c in checks
         ]
-        parts += [title, _table(_CHECKS, ["---"] * len(_CHECKS), rows)]
+        parts += [title, table(_CHECKS, rows, left=len(_CHECKS))]
     return "\n\n".join(parts)
 
 
