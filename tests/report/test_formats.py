@@ -130,7 +130,7 @@ FLOOR = record(floor_us=5).floorline.floor.model_dump()
 def test_the_roofline_names_its_ceilings(device, peak, label):
     (summary,) = summarise([record(device=device, floor=FLOOR | {"peak_flops": peak})])
     texts = {each.text for each in ElementTree.fromstring(roofline({"d0": summary}).svg).iterfind(".//{*}text")}
-    assert {label, "memory bandwidth:", "3,000 GB/s"} <= texts
+    assert {label, "memory bandwidth: 3,000 GB/s"} <= texts
 
 
 def test_one_long_row_does_not_flatten_the_bars_of_time_left():

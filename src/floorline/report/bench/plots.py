@@ -1,5 +1,6 @@
 """The results page's plots: a device's roofline, and a bar chart of a definition's variants."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,9 +65,17 @@ def _draw_roofs(axes: Axes, points: Sequence[Point], terabytes: float, gpu: Gpu 
         axes.text(right, peak * 1.15, _peak_label(peak, gpu), ha="right", va="bottom")
     axes.set(xscale="log", yscale="log", xlim=(left, right))
     axes.set_ylim(min(*(p.tflops for p in points), left * terabytes) / 2, max(*(p.tflops for p in points), *peaks) * 3)
-    middle = (left * peaks[0] / terabytes) ** 0.5
-    bandwidth = f"memory bandwidth:\n{terabytes * 1e3:,.0f} GB/s"
-    axes.annotate(bandwidth, (middle, middle * terabytes), (-6, 6), textcoords="offset points", ha="right")
+    start, ridge = (left, left * terabytes), (peaks[0] / terabytes, peaks[0])
+    across, up = axes.transData.transform(ridge) - axes.transData.transform(start)
+    slope = math.atan2(up, across)
+    axes.annotate(
+        f"memory bandwidth: {terabytes * 1e3:,.0f} GB/s",
+        start,
+        (20 * math.cos(slope + 0.3), 20 * math.sin(slope + 0.3)),  # a little along the line, and above it
+        textcoords="offset points",
+        rotation=math.degrees(slope),
+        rotation_mode="anchor",
+    )
     for axis, label in ((axes.xaxis, "FLOPs per byte"), (axes.yaxis, "TFLOP/s reached")):
         axis.set_major_formatter("{x:g}")
         axis.set_minor_locator(NullLocator())
