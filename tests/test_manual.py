@@ -1,6 +1,7 @@
 """The top-level pages, the docs and the studies, as a reader follows them.
 
-The examples of fusion.md and the `--solution` template are run by the tests of their commands.
+The examples of fusion.md and the `--solution` template are run by the tests of their commands. That of
+fusion-timing.md needs a GPU.
 """
 
 import re
@@ -10,7 +11,7 @@ from support.paths import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("studies/**/*.md")])
 _CODE = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
-_NEEDS_A_MODEL = re.compile(r"enable\(pipe|model\.generate|config\.json|onnxruntime")
+_NEEDS_MORE = re.compile(r"enable\(pipe|model\.generate|config\.json|onnxruntime|\.profile\(")
 
 
 def path_of(page):
@@ -37,7 +38,7 @@ def test_the_readme_lists_every_page():
 
 def examples(page):
     blocks = [code for language, code in _CODE.findall(page.read_text()) if language == "python"]
-    return "".join(code for code in blocks if not _NEEDS_A_MODEL.search(code))
+    return "".join(code for code in blocks if not _NEEDS_MORE.search(code))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page.name != "fusion.md"], ids=path_of)

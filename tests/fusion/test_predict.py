@@ -123,6 +123,6 @@ def test_bad_arguments_name_the_cause(fusion_command, arguments, cause):
 
 def test_the_manuals_examples_give_what_it_says(capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tools/fusion.md").read_text(), re.DOTALL)
-    source = "".join(block for block in blocks if ".profile(" not in block)
+    source = "".join(blocks)
     exec(source, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", source) != []

@@ -132,7 +132,7 @@ def gqa_workspace(kind: str, *, device: str | Mapping[str, Any] | None = None, *
     `kind` is "route" (one call on one route), "preparation" or "backend" (its two halves), "bound" (any call up
     to the given dimensions), "node" (ONNX Runtime's own estimate, from attributes and shapes) or "budget" (that
     node against a partitioning limit). `device` is a GPU's name or `{"sm": (8, 0), "multiprocessors": 108}`.
-    docs/tools/memory.md lists the keywords.
+    docs/tools/onnx.md lists the keywords.
 
     An estimate that fails is returned with its `status` and `reason`, and `total_bytes` is None. Only an unknown
     kind, keyword or GPU name raises, with a ValueError.
