@@ -27,9 +27,11 @@ PLANS = {"portable": plan.Plan("triton", 16 if DEVICE.type == "cuda" else 64, 32
 if ON_HOPPER:
     PLANS |= {
         "16-rows": plan.Plan("hopper", 16, 16),
+        "32-rows": plan.Plan("hopper", 16, 32),
         "128-rows": plan.Plan("hopper", 16, 128, longest_first=True),
     }
 CUT = {
+    "16-rows": plan.Plan("hopper", 16, 16, pieces=5, summary_rows=64),
     "64-rows": plan.Plan("hopper", 16, 64, pieces=5, summary_rows=64),
     "128-rows": plan.Plan("hopper", 16, 128, longest_first=True, pieces=16),
 }
@@ -372,7 +374,10 @@ def test_32k_tokens_with_no_decay_match_float64(heads, keys, dtype):
         basis = torch.linalg.qr(torch.randn(128, keys, generator=torch.Generator().manual_seed(0)))[0].to(DEVICE)
         arguments["k"] = F.normalize(arguments["k"].float() @ basis @ basis.T, dim=-1)
     arguments |= {name: arguments[name].to(dtype) for name in "qkv"}
-    assert not faults(run(arguments), in_float64(arguments))
+    wanted = in_float64(arguments)
+    assert not faults(run(arguments), wanted)
+    if ON_HOPPER and dtype == torch.bfloat16:  # whole, with the step that short batches take
+        assert not faults(run(arguments, PLANS["16-rows"]), wanted)
 
 
 def test_the_check_rejects_a_state_that_is_dropped_between_chunks_and_a_lost_last_token():
@@ -416,9 +421,20 @@ def test_short_batches_take_one_kernel_and_only_long_sequences_of_few_heads_are_
     assert plan.default(plan.Problem(4096, 1, 8, 128, 128, True), A100).implementation == "triton"
 
 
-@pytest.mark.parametrize(("tokens", "sequences", "cut"), [(525, 1, 1), (574, 2, 0), (983, 2, 1), (973, 3, 0)])
+@pytest.mark.parametrize(
+    ("tokens", "sequences", "cut"), [(525, 1, 0), (700, 1, 1), (574, 2, 0), (983, 2, 1), (973, 3, 0)]
+)
 def test_a_batch_is_cut_only_if_its_longest_sequence_is_likely_to_gain(tokens, sequences, cut):
     assert (plan.default(plan.Problem(tokens, sequences, 8, 128, 128, True), H100).pieces > 1) == cut
+
+
+def test_more_heads_are_cut_later():
+    assert [plan.default(plan.Problem(700, 1, heads, 128, 128, True), H100).pieces > 1 for heads in (8, 16)] == [1, 0]
+
+
+def test_fp16_has_no_narrow_step_and_so_is_cut_sooner():
+    plans = [plan.default(plan.Problem(600, 1, 8, 128, 128, True, fp16), H100) for fp16 in (False, True)]
+    assert [(each.rows, each.pieces > 1) for each in plans] == [(16, False), (64, True)]
 
 
 @pytest.mark.parametrize("heads", [1, 4, 6, 8, 12, 16, 24, 32, 48, 300])

@@ -106,7 +106,8 @@ def _problem(args: plan.Args) -> plan.Problem:
     aligned = not any(meta.misalignment or meta.strides[0] % 16 for meta in vectorised)
     aligned &= all(meta.strides[0] < 2**29 for meta in (args.q, args.k, args.v, args.a, args.b, args.output))
     tokens, value_heads, value_size = args.v.shape
-    return plan.Problem(tokens, args.cu_seqlens.shape[0] - 1, value_heads, value_size, args.k.shape[2], aligned)
+    sequences, fp16 = args.cu_seqlens.shape[0] - 1, args.q.dtype == torch.float16
+    return plan.Problem(tokens, sequences, value_heads, value_size, args.k.shape[2], aligned, fp16)
 
 
 def _selftest_form(args: plan.Args) -> tuple[Any, ...]:

@@ -31,6 +31,8 @@ _CTA_US = 6.0  # to start a CTA of 128 rows, and to load and store them
 _CUTTING_US = {64: 2.5, 128: 7.0}  # for the two more kernels, and for each wave of summaries
 _HANDOVER_US = 1.5  # for each cut but the first
 _IDLE_US = 2.5  # lost to a plan with pieces if no sequence is long enough to cut
+_NARROW_LEAD_US = 1.7  # by which a narrow CTA is ahead of pieces, in what neither estimate counts
+_LEAD_PER_HEAD_US = 0.1  # and more for each head, fitted at 8 and 16
 
 
 class _PackedInputs(decode.Inputs[T]):
@@ -52,6 +54,7 @@ class Problem:
     value_size: int
     key_size: int
     aligned: bool  # the addresses and strides of q, k, v, the states and the output are divisible by 16
+    fp16: bool = False  # q, k and v are, or else bf16
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,11 @@ class Halving(NamedTuple):
 
 def program_count(problem: Problem, rows: int) -> int:
     return problem.sequences * problem.value_heads * ceil_div(problem.value_size, rows)
+
+
+def is_narrow(problem: Problem, rows: int) -> bool:
+    """Return whether a CTA's warps divide the state's columns, which is quicker than leaving 16 rows to one of them."""
+    return rows == 16 and not problem.fp16
 
 
 def _most_pieces(problem: Problem) -> int:
@@ -137,7 +145,7 @@ def _in_pieces(problem: Problem, device: Device) -> list[tuple[float, Plan]]:
             continue
         plan = Plan("hopper", CHUNK, rows, longest_first, 1, summary_rows)
         best = ((_pieces_us(plan, steps) - _pieces_us(plan, 0)) / _HANDOVER_US) ** 0.5
-        if (pieces := min(most, most_pieces, int(best))) > 2:
+        if (pieces := min(most, most_pieces, math.floor(best))) > 2:
             cut = Plan("hopper", CHUNK, rows, longest_first, pieces, summary_rows)
             found.append((_pieces_us(plan, steps / pieces) + _HANDOVER_US * (pieces - 2), cut))
     return found
@@ -147,8 +155,9 @@ def default(problem: Problem, device: Device) -> Plan:
     if not (device.sm == (9, 0) and problem.aligned and problem.key_size == problem.value_size == HOPPER_SIZE):
         return portable(problem, device)
     # A head's programs all read the same keys. Past the first steps, 16 rows each on most of the SMs wait for L2.
-    crowded = 2 * program_count(problem, 16) > device.multiprocessors and problem.length > 80 * problem.sequences
-    sizes = (32, 64) if crowded else (16, 32, 64)
+    # The narrow kernel asks less of it, since its CTAs share out their prefetch.
+    crowded = not is_narrow(problem, 16) and 2 * program_count(problem, 16) > device.multiprocessors
+    sizes = (32, 64) if crowded and problem.length > 80 * problem.sequences else (16, 32, 64)
     fitting = (rows for rows in sizes if program_count(problem, rows) <= device.multiprocessors)
     whole = _whole(problem, device, next(fitting, HOPPER_SIZE))
     ways = [way for way in _in_pieces(problem, device) if way[1].rows == HOPPER_SIZE or whole.rows < HOPPER_SIZE]
@@ -156,10 +165,11 @@ def default(problem: Problem, device: Device) -> Plan:
         return whole
     cut_us, cut = min(ways, key=lambda way: way[0])
     worst_us = problem.length / STEP * _STEP_US[64]
+    lead_us = _NARROW_LEAD_US + _LEAD_PER_HEAD_US * problem.value_heads if is_narrow(problem, whole.rows) else 0
     # The longest of N sequences with random bounds has (1 + 1/2 + ... + 1/N) / N of the tokens. A fifth more is
     # provided for, less what it costs to find nothing to cut.
     share = (math.log(problem.sequences) + 0.58 + 0.5 / problem.sequences) / problem.sequences
-    likely_us = min(1.2 * share * worst_us - _IDLE_US, worst_us)
+    likely_us = min(1.2 * share * worst_us - _IDLE_US, worst_us - lead_us)
     # In a large batch the idle kernels cost little, and guard against one sequence with most of the tokens.
     return cut if cut_us < likely_us or (cut_us < 0.7 * worst_us and _mean_load_us(problem) > 75) else whole
 

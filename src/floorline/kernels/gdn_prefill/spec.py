@@ -46,8 +46,9 @@ GDN_PREFILL = Signature(
     ),
     flops=lambda n: 7 * n["total_seq_len"] * n["num_v_heads"] * n["head_size"] ** 2,
     problems=lambda n: [
-        Problem(n["total_seq_len"], n["num_seqs"], n["num_v_heads"], n["head_size"], n["head_size"], aligned)
+        Problem(n["total_seq_len"], n["num_seqs"], n["num_v_heads"], n["head_size"], n["head_size"], aligned, fp16)
         for aligned in (True, False)
+        for fp16 in (False, True)
     ],
     operand="bf16",
     tolerances={"output": TOLERANCE, "new_state": TOLERANCE},

@@ -2,7 +2,7 @@
 """The chunked form, in steps of 32 tokens. A CTA takes some rows of one head's state through some tokens.
 
 Only the state's pass is serial. One or two warpgroups of consumers do it with `wgmma`, while the rest of 16 warps, the
-producers, load and solve the steps ahead, in pairs.
+producers, load and solve the steps ahead, in pairs. With only 16 rows in bf16 the consumers use `narrow.py` instead.
 
     full[s]    a pair of producers arrives when a step and its solves are in stage s; the consumers wait
     empty[s]   each consumer warp arrives when it has left its output there; the stage's next pair of producers waits
@@ -13,8 +13,6 @@ second hands the state from piece to piece, and the third is the usual one, with
 
 from typing import Any, NamedTuple
 
-import torch
-
 from floorline.kernels.gdn_prefill import addressing
 from floorline.kernels.gdn_prefill.addressing import UNALIGNED, VARYING, arguments, slot_of
 from floorline.kernels.gdn_prefill.hopper import instructions as op
@@ -24,7 +22,7 @@ from floorline.kernels.gdn_prefill.hopper.handover import CTAS, MATRIX, TILES, g
 from floorline.kernels.gdn_prefill.hopper.producer import Tokens, prefetch, producer
 from floorline.kernels.gdn_prefill.hopper.schedule import Batch
 from floorline.kernels.gdn_prefill.hopper.stages import CHUNK, SIZE, Run, Shape, step_count, steps_between
-from floorline.kernels.gdn_prefill.plan import Args, Cutting, Plan, Problem, cutting, halving
+from floorline.kernels.gdn_prefill.plan import Args, Cutting, Plan, Problem, cutting, halving, is_narrow
 from floorline.kernels.parts import ptx
 from floorline.kernels.parts.addressing import prefetch_l2
 from floorline.kernels.runtime.gluon import gl, griddep_launch_dependents, griddep_wait, jit
@@ -87,13 +85,13 @@ def gdn_summary_kernel(
             ptx.setmaxnreg_inc(S.consumer_registers)
             acc = identity(gl.where(finds_m & ~is_first, first_row, SIZE), warp)
             if state is not None and is_first:
-                acc = load_state(state + slot * state_stride + (head * SIZE + first_row) * SIZE, warp, valid)
+                acc = load_state(state + slot * state_stride + (head * SIZE + first_row) * SIZE, warp, valid, S)
             acc = consumer(acc, gl.to_tensor(0), step_count(run), warp, rows, 1.0, S)
             target = summary_of(workspace, cut, head, HEADS) + (number & 1) * MATRIX + first_row * SIZE
             if finds_m & ~is_first:
                 store_m(target, acc, warp)
             else:
-                store_state(target, acc, warp, True)
+                store_state(target, acc, warp, True, S)
         else:
             ptx.setmaxnreg_dec(S.producer_registers)
             inputs = Tokens(None, k + head // GROUP * SIZE, v + head * SIZE + first_row, a + head, b + head, None)
@@ -102,7 +100,12 @@ def gdn_summary_kernel(
 
 
 @jit
-def _first_state(given, valid, workspace, work, head, first_row, warp, held, HEADS: gl.constexpr):
+def _holds_rows(warp, rows, S: gl.constexpr):
+    return gl.to_tensor(True) if S.narrow else warp * 16 < rows
+
+
+@jit
+def _first_state(given, valid, workspace, work, head, first_row, warp, held, HEADS: gl.constexpr, S: gl.constexpr):
     """Return the state that a run starts from. That of a piece is in the workspace, once the hand-over has ended."""
     source, exists = summary_of(workspace, 0, head, HEADS), False
     if given is not None:
@@ -110,21 +113,21 @@ def _first_state(given, valid, workspace, work, head, first_row, warp, held, HEA
     if work.is_cut:
         source = summary_of(workspace, work.cut, head, HEADS) + gl.where(work.is_first, MATRIX, 0) + first_row * SIZE
         griddep_wait()
-    return load_state(source, warp, held & (work.is_cut | exists))
+    return load_state(source, warp, held & (work.is_cut | exists), S)
 
 
 @jit
 def _run_and_store(acc, states, work, valid, warp, rows, scale, IN_PLACE: gl.constexpr, S: gl.constexpr):
     """Take the consumers' state through the run, and store it where that is asked for."""
-    held, steps = warp * 16 < rows, step_count(work.run)
+    held, steps = _holds_rows(warp, rows, S), step_count(work.run)
     if states.saved is None:
         acc = consumer(acc, gl.to_tensor(0), steps, warp, rows, scale, S)
     else:
         before = steps_between(work.run.first, work.run.middle)
         for part in range(1 + work.saves.to(gl.int32)):  # the steps before the saved state, and those after it
             acc = consumer(acc, part * before, gl.where(part == 0, before, steps), warp, rows, scale, S)
-            store_state(states.saved, acc, warp, held & valid & work.saves & (part == 0))
-    store_state(states.new, acc, warp, held & work.is_last & ((valid & (steps > 0)) | (not IN_PLACE)))
+            store_state(states.saved, acc, warp, held & valid & work.saves & (part == 0), S)
+    store_state(states.new, acc, warp, held & work.is_last & ((valid & (steps > 0)) | (not IN_PLACE)), S)
 
 
 @jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=UNALIGNED)
@@ -150,8 +153,12 @@ def gdn_pipelined_kernel(
         # While `cu_seqlens` is on its way, the CTAs between them fetch all the tokens of a short batch.
         if (warp == S.consumers) & (lane < 2):
             prefetch_l2(cu_seqlens + sequence + lane)
-        start = (sequence * S.producers + warp - S.consumers) * CHUNK
-        prefetch(Tokens(q, k, v + head * SIZE + first_row, a, b, None), strides, start, tokens - start, rows, lane)
+        if S.narrow:  # A head's eight CTAs take turns, and so reach eight times as far.
+            start = (((warp - S.consumers) * sequences + sequence) * 8 + (gl.program_id(0) & 7)) * CHUNK
+            prefetch(Tokens(q, k, v + head * SIZE, a, b, None), strides, start, tokens - start, SIZE, lane)
+        else:
+            start = (sequence * S.producers + warp - S.consumers) * CHUNK
+            prefetch(Tokens(q, k, v + head * SIZE + first_row, a, b, None), strides, start, tokens - start, rows, lane)
     stages.set_up(warp, S)
     if sort != 0 and cut < 0:
         sequence, first_row, rows = schedule.longest_first(batch, number, first_row, rows, spares, longest_unhalved, S)
@@ -177,19 +184,20 @@ def gdn_pipelined_kernel(
                 new_state + (slot if IN_PLACE else sequence.to(gl.int64)) * new_state_stride + channel * SIZE,
                 None if save_at is None else saved_state + sequence.to(gl.int64) * saved_stride + channel * SIZE,
             )
-            held, acc = warp * 16 < rows, ptx.zeros(SIZE // 2)
+            held, acc = _holds_rows(warp, rows, S), ptx.zeros(S.columns // 2)
             if state is not None and not CUTS:  # before the bounds, which it need not wait for
-                acc = load_state(states.given, warp, valid & held)
+                acc = load_state(states.given, warp, valid & held, S)
             work = schedule.work_of(batch, sequence, cut, save_at, CUTS)
             if CUTS:
-                acc = _first_state(states.given, valid, workspace, work, head, first_row, warp, held, HEADS)
+                acc = _first_state(states.given, valid, workspace, work, head, first_row, warp, held, HEADS, S)
             _run_and_store(acc, states, work, valid, warp, rows, scale, IN_PLACE, S)
     if CUTS and gl.program_id(0) == gl.num_programs(0) - 1:
         griddep_wait()  # Even if no sequence is cut, this kernel must not end before the other two.
 
 
-def _shape(args: Args, rows: int, output: bool) -> Any:
-    return gl.constexpr(Shape(8 if rows == SIZE.value else 4, args.q.dtype == torch.float16, args.qk_l2norm, output))
+def _shape(problem: Problem, args: Args, rows: int, output: bool) -> Any:
+    consumers = 8 if rows == SIZE.value else 4
+    return gl.constexpr(Shape(consumers, problem.fp16, args.qk_l2norm, output, is_narrow(problem, rows)))
 
 
 def _before_the_pieces(problem: Problem, plan: Plan, args: Args, cut: Cutting) -> list[Launch]:
@@ -199,7 +207,7 @@ def _before_the_pieces(problem: Problem, plan: Plan, args: Args, cut: Cutting) -
     summary = (
         *(*strided, *(meta.strides[0] if meta else 0 for meta in strided), args.A_log, args.dt_bias, args.cu_seqlens),
         *(args.workspace, *counts, args.state.shape[0] if args.state else 0, cut.piece, cut.longest_uncut),
-        *(heads, heads // args.q.shape[1], _shape(args, plan.summary_rows, False)),
+        *(heads, heads // args.q.shape[1], _shape(problem, args, plan.summary_rows, False)),
     )
     handover = (args.workspace, args.cu_seqlens, *counts, cut.piece, cut.longest_uncut, heads)
     handover_options = {"num_warps": TILES.value, "maxnreg": 255, "launch_pdl": True}
@@ -215,7 +223,7 @@ def launches(problem: Problem, plan: Plan, args: Args) -> list[Launch]:
     cut, halved, tiles = cutting(problem, plan), halving(problem, plan), SIZE.value // plan.rows
     values = (
         *(*arguments(problem, args), args.workspace if cut.cuts else None, cut.piece, cut.longest_uncut),
-        *(tiles.bit_length() - 1, int(plan.longest_first), *halved, _shape(args, plan.rows, True)),
+        *(tiles.bit_length() - 1, int(plan.longest_first), *halved, _shape(problem, args, plan.rows, True)),
     )
     grid = ((cut.cuts + halved.spares + problem.sequences) * problem.value_heads * tiles, 1, 1)
     pipelined = Launch(gdn_pipelined_kernel, grid, values, _OPTIONS | {"launch_pdl": cut.cuts > 0})

@@ -11,13 +11,11 @@ is transposed: rows are V's channels, and columns are tokens or K's channels. A 
     3. add the updates times the `scores` to the output, and times K to the decayed state
 
 The products with Q and K take operands of the inputs' type, and the two small ones TF32. In fp16 each row of an operand
-is first scaled by a power of two, so the state keeps fp32's range.
+is first scaled by a power of two, so the state keeps fp32's range. `narrow.py` has the step for 16 rows in all.
 """
 
-from typing import Any, NamedTuple
-
 from floorline.kernels.gdn_prefill.hopper import instructions as op
-from floorline.kernels.gdn_prefill.hopper import stages
+from floorline.kernels.gdn_prefill.hopper import narrow, stages
 from floorline.kernels.gdn_prefill.hopper.stages import SIZE, STAGES, STEP, TILE, TOKENS_TILE, kind
 from floorline.kernels.parts import ptx
 from floorline.kernels.parts.wgmma import scale_rows
@@ -40,22 +38,24 @@ def _exchanged(pairs, odd):
 
 
 @jit
-def _quartet(state, warp):
+def _quartet(state, warp, NARROW: gl.constexpr):
     """Return where the thread's first four neighbouring elements are, as `_exchanged` leaves them, and if it is odd."""
+    if NARROW:
+        state, warp = state + warp * 32, 0
     row, column = _corner(warp)
     return state + row * SIZE + (column & 4) + (column & 2) * 4, (column & 2) != 0
 
 
 @jit
-def load_state(state, warp, wanted):
+def load_state(state, warp, wanted, S: gl.constexpr):
     """Return the thread's registers of the CTA's rows, which start at `state`, or zeros if they are not `wanted`."""
-    acc = ptx.zeros(SIZE // 2)
+    acc = ptx.zeros(S.columns // 2)
     if wanted:
-        source, odd = _quartet(state, warp)
+        source, odd = _quartet(state, warp, S.narrow)
         loaded, ordered = (), ()
-        for i in gl.static_range(SIZE // 8):
+        for i in gl.static_range(S.columns // 8):
             loaded += (op.ld_global_floats(source + (i % 2 * 8 * SIZE + i // 2 * 16)),)
-        for i in gl.static_range(0, SIZE // 8, 2):
+        for i in gl.static_range(0, S.columns // 8, 2):
             upper, lower = _exchanged(loaded[i], odd), _exchanged(loaded[i + 1], odd)
             ordered += upper[:2] + lower[:2] + upper[2:] + lower[2:]
         acc = ordered
@@ -63,10 +63,10 @@ def load_state(state, warp, wanted):
 
 
 @jit
-def store_state(state, acc, warp, wanted):
+def store_state(state, acc, warp, wanted, S: gl.constexpr):
     if wanted:
-        target, odd = _quartet(state, warp)
-        for i in gl.static_range(0, SIZE // 2, 8):
+        target, odd = _quartet(state, warp, S.narrow)
+        for i in gl.static_range(0, len(acc), 8):
             for half in gl.static_range(0, 4, 2):
                 pairs = (acc[i + half], acc[i + half + 1], acc[i + half + 4], acc[i + half + 5])
                 op.st_global(target + (half * 4 * SIZE + 2 * i), _exchanged(pairs, odd), True)
@@ -80,20 +80,6 @@ def identity(first_row, warp):
     for i in gl.static_range(SIZE // 2):
         acc += (gl.where(first_row + row - column == i // 4 * 8 + i % 2 - i // 2 % 2 * 8, 1.0, 0.0),)
     return acc
-
-
-@jit
-def _factors(address):
-    """Load a vector's factors for the thread's eight tokens."""
-    return op.ld_shared_floats(address) + op.ld_shared_floats(address + 16)
-
-
-@jit
-def _by_column(values, factors):
-    products = ()
-    for i in gl.static_range(len(values)):
-        products += (values[i] * factors[i // 4 * 2 + i % 2],)
-    return products
 
 
 @jit
@@ -127,29 +113,12 @@ def _small_operand(values, S: gl.constexpr):
     return values
 
 
-class Header(NamedTuple):
-    decay: Any  # of the whole step
-    mode: Any
-
-
-@jit
-def _await_step(stage, parity, wanted, zero, S: gl.constexpr):
-    """Wait until a stage is full, and return its `Header`. If it is not `wanted`, that is anything.
-
-    `zero` is from `hidden_zero`: at a uniform address, ptxas would move the header to uniform registers, which is slow.
-    """
-    if wanted:
-        ptx.mbarrier_wait(stages.full_barrier(stage, S), parity)
-    decay, mode = ptx.ld_shared_v2(stages.buffers(stage, S).factors + stages.HEADER + zero)
-    return Header(decay.to(gl.float32, bitcast=True), mode)
-
-
 @jit
 def _fp16_update(acc, unit, largest, decay, updates):
     """Return the decayed state and the updates' words in one new `unit`, and that. It keeps the state under 2^80."""
-    least = [gl.maximum(x * 2.0**-64, 2.0**-80) for x in _by_column(largest, unit)]
+    least = [gl.maximum(x * 2.0**-64, 2.0**-80) for x in op.by_column(largest, unit)]
     up, down = _fp16_scales(_row_max(updates, least))
-    acc = scale_rows(acc, [gl.minimum(x, 2.0**126) for x in _by_column([decay * x for x in unit], up)])
+    acc = scale_rows(acc, [gl.minimum(x, 2.0**126) for x in op.by_column([decay * x for x in unit], up)])
     return acc, op.pack_all(scale_rows(updates, up), "f16"), down
 
 
@@ -164,7 +133,7 @@ def _step(acc, unit, smem, own, lane_offset, header, following, S: gl.constexpr)
         tiny = gl.to_tensor(2.0**-100)
         largest = _row_max(acc, (tiny, tiny))
         up, down = _fp16_scales(largest)
-        state, down = op.pack_all(scale_rows(acc, up), "f16"), _by_column(down, unit)
+        state, down = op.pack_all(scale_rows(acc, up), "f16"), op.by_column(down, unit)
     else:
         state = op.pack_all(acc, "bf16")
     COLUMNS: gl.constexpr = 2 * STEP if S.output else STEP
@@ -175,32 +144,32 @@ def _step(acc, unit, smem, own, lane_offset, header, following, S: gl.constexpr)
         products = op.wgmma(products, state[16:], smem.keys + S.key_pitch, COLUMNS, S.key_pitch, kind(S))
     op.wgmma_commit()
     v = ptx.ldmatrix_x4(own, 0, True) + ptx.ldmatrix_x4(own, TILE, True)
-    k_factors = _factors(factors + stages.K_FACTORS)
+    k_factors = stages.load_factors(factors + stages.K_FACTORS)
     FIRST: gl.constexpr = 32  # registers of the state that decay during this product, and the rest during the next
     if not S.fp16 and not ptx.vote_all(decay == 1.0):  # But for the branch, ptxas would put this after the wait.
         acc = [x * decay for x in acc[:FIRST]] + acc[FIRST:]
     products = op.wgmma_wait(products, 0)
     sk = scale_rows(products[:16], down) if S.fp16 else products[:16]
-    residual = op.plus(op.unpack_all(v, kind(S)), _by_column(sk, k_factors))
+    residual = op.plus(op.unpack_all(v, kind(S)), op.by_column(sk, k_factors))
     updates = op.wgmma_tf32((), _small_operand(residual, S), smem.inverse)
     op.wgmma_commit()
     if S.output:
-        out, q_factors = products[16:], _factors(factors + stages.Q_FACTORS)
-    betas, decays = _factors(factors + stages.BETAS), _factors(factors + stages.DECAYS)
+        out, q_factors = products[16:], stages.load_factors(factors + stages.Q_FACTORS)
+    betas, decays = stages.load_factors(factors + stages.BETAS), stages.load_factors(factors + stages.DECAYS)
     if not S.fp16:
         op.scheduling_barrier()  # or ptxas would hold up the product's issue with this work
         acc = acc[:FIRST] + op.pinned([x * decay for x in acc[FIRST:]])
         if S.output:
-            out = op.pinned(_by_column(out, q_factors))
+            out = op.pinned(op.by_column(out, q_factors))
         op.scheduling_barrier()
     elif S.output:
-        out = scale_rows(_by_column(out, q_factors), down)
-    updates = _by_column(op.wgmma_wait(updates, 0), betas)
+        out = scale_rows(op.by_column(out, q_factors), down)
+    updates = op.by_column(op.wgmma_wait(updates, 0), betas)
     if S.output:
         out = op.wgmma_tf32(out, _small_operand(updates, S), smem.scores)
         op.wgmma_commit()
 
-    updates = _by_column(updates, decays)
+    updates = op.by_column(updates, decays)
     if S.fp16:
         acc, words, unit = _fp16_update(acc, unit, largest, decay, updates)
     else:
@@ -216,7 +185,7 @@ def _step(acc, unit, smem, own, lane_offset, header, following, S: gl.constexpr)
         out = op.pack_all(op.wgmma_wait(out, 1), kind(S))
         ptx.stmatrix_x4_trans(own, out[:4])
         ptx.stmatrix_x4_trans(own + TILE, out[4:])
-    header = _await_step(*following, S)
+    header = stages.await_step(*following, S)
     return op.wgmma_wait(acc, 0), unit, header
 
 
@@ -232,7 +201,7 @@ def _load_vector(tiles, token, lane, S: gl.constexpr):
 @jit
 def _row_dots(acc, vector):
     """Return each of the thread's two rows of the state times a vector from `_load_vector`."""
-    products, dots = _by_column(acc, vector), ()
+    products, dots = op.by_column(acc, vector), ()
     for row in gl.static_range(2):
         total = gl.to_tensor(0.0)
         for i in gl.static_range(2 * row, len(acc), 4):
@@ -268,6 +237,17 @@ def _serial_step(acc, smem, warp, scale, S: gl.constexpr):
 
 
 @jit
+def _narrow_serial_step(acc, smem, warp, scale, S: gl.constexpr):
+    """Have the first warp do `_serial_step` on the columns of all four."""
+    narrow.put_columns(acc, warp, S)
+    narrow.meet()
+    if warp == 0:
+        narrow.put_columns(_serial_step(narrow.get_columns(warp, 4, S), smem, warp, scale, S), warp, S)
+    narrow.meet()
+    return narrow.get_columns(warp, 1, S)
+
+
+@jit
 def _ones():
     return gl.to_tensor(1.0), gl.to_tensor(1.0)
 
@@ -291,26 +271,37 @@ def consumer(acc, begin, end, warp, rows, scale, S: gl.constexpr):
     own = (warp >> 2) * TOKENS_TILE + ptx.swizzle_128b((lane & 7) + (lane >> 4) * 8, warp * 2 + (lane >> 3 & 1))
     stage, parity = stages.stage_of(begin), stages.parity(begin)
     zero = op.hidden_zero(lane)
-    header = _await_step(stage, parity, begin < end, zero, S)
+    header = stages.await_step(stage, parity, begin < end, zero, S)
     unit = _ones()
     if not S.l2norm:  # The steps that go token by token lie outside the inner loop, to spare it a branch.
         step = ptx.fresh(begin)
         while step < end:
             while ptx.vote_all((step < end) & (header.mode != stages.SERIAL)):
                 smem, following = stages.buffers(stage, S), _following(stage, parity) + (step + 1 < end, zero)
-                acc, unit, header = _step(acc, unit, smem, smem.v + own, (lane & 3) * 32, header, following, S)
+                if S.narrow:
+                    acc, header = narrow.step(acc, smem, warp, lane, header, following, S)
+                else:
+                    acc, unit, header = _step(acc, unit, smem, smem.v + own, (lane & 3) * 32, header, following, S)
                 _release(stage, rows, S)
                 stage, parity, step = following[0], following[1], step + 1
             if step < end:
-                acc = _serial_step(scale_rows(acc, unit) if S.fp16 else acc, stages.buffers(stage, S), warp, scale, S)
+                if S.fp16:
+                    acc = scale_rows(acc, unit)
+                if S.narrow:
+                    acc = _narrow_serial_step(acc, stages.buffers(stage, S), warp, scale, S)
+                else:
+                    acc = _serial_step(acc, stages.buffers(stage, S), warp, scale, S)
                 _release(stage, rows, S)
                 stage, parity = _following(stage, parity)
                 step, unit = step + 1, _ones()
-                header = _await_step(stage, parity, step < end, zero, S)
+                header = stages.await_step(stage, parity, step < end, zero, S)
     else:
         for step in range(begin, end):
             smem, following = stages.buffers(stage, S), _following(stage, parity) + (step + 1 < end, zero)
-            acc, unit, header = _step(acc, unit, smem, smem.v + own, (lane & 3) * 32, header, following, S)
+            if S.narrow:
+                acc, header = narrow.step(acc, smem, warp, lane, header, following, S)
+            else:
+                acc, unit, header = _step(acc, unit, smem, smem.v + own, (lane & 3) * 32, header, following, S)
             _release(stage, rows, S)
             stage, parity = following[0], following[1]
     return scale_rows(acc, unit) if S.fp16 else acc

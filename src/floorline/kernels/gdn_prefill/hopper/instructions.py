@@ -72,15 +72,18 @@ def wgmma_add(acc, a, b_address, PITCH: gl.constexpr, KIND: gl.constexpr):
 
 
 @jit
-def wgmma_tf32(acc, a, b_address):
-    """Start adding to `acc`, which may be empty, a (64 x 32) times the transpose of 32 rows of floats.
-
-    `a` is laid out as an accumulator, so of each 8 floats in a row the even ones must come first.
-    """
+def tf32_operand(acc):
+    """Return an accumulator as operand A. Of each 8 floats in a row of B, the even ones must then come first."""
     operand = ()
-    for i in gl.static_range(0, len(a), 4):
-        operand += (a[i], a[i + 2], a[i + 1], a[i + 3])
-    return _wgmma(acc, operand, b_address, 32, False, 16, "tf32")
+    for i in gl.static_range(0, len(acc), 4):
+        operand += (acc[i], acc[i + 2], acc[i + 1], acc[i + 3])
+    return operand
+
+
+@jit
+def wgmma_tf32(acc, a, b_address):
+    """Start adding to `acc`, which may be empty, the accumulator `a` (64 x 32) times the transpose of 32 rows."""
+    return _wgmma(acc, tf32_operand(a), b_address, 32, False, 16, "tf32")
 
 
 @jit
@@ -107,6 +110,14 @@ def mma_in_fp16(a, b, c):
     FORM: gl.constexpr = "mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 "
     TEXT: gl.constexpr = FORM + "{$0, $1}, {$2, $3, $4, $5}, {$6, $7}, {$8, $9};"
     return gl.inline_asm_elementwise(TEXT, _written(2, 8), a + b + c, (gl.int32, gl.int32), False, 1)
+
+
+@jit
+def mma_tf32(a, b, c):
+    """Return a (16 x 8) times b (8 x 8) plus c."""
+    FORM: gl.constexpr = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+    TEXT: gl.constexpr = FORM + "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    return gl.inline_asm_elementwise(TEXT, _written(4, 10), a + b + c, _floats(4), False, 1)
 
 
 @jit
@@ -181,6 +192,14 @@ def minus(x, y):
 
 
 @jit
+def by_column(values, factors):
+    products = ()
+    for i in gl.static_range(len(values)):
+        products += (values[i] * factors[i // 4 * 2 + i % 2],)
+    return products
+
+
+@jit
 def shfl(x, lane):
     return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [x, lane], x.dtype, False, 1)
 
@@ -240,6 +259,22 @@ def ld_global_floats(pointer):
 @jit
 def ld_shared_floats(address):
     return ptx._asm_x4("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "r", [address], _floats(4))
+
+
+@jit
+def ld_shared_pair(address):
+    return [word.to(gl.float32, bitcast=True) for word in ptx.ld_shared_v2(address)]
+
+
+@jit
+def ldmatrix_x2_trans(address):
+    TEXT: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {$0, $1}, [$2];"
+    return gl.inline_asm_elementwise(TEXT, "=r,=r,r", [address], (gl.int32, gl.int32), False, 1)
+
+
+@jit
+def stmatrix_x2_trans(address, words):
+    ptx._asm("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [$1], {$2, $3}; // $0", "=r,r,r,r", (address,) + words)
 
 
 @jit

@@ -104,6 +104,8 @@ def producer(warp, run, inputs, strides, parameters, scale, rows, has_tokens, ha
         if before >= 0:
             ptx.mbarrier_wait(stages.empty_barrier(stage, S), stages.parity(before))
         if step < steps:
+            if S.narrow and (before < 0) & (step > 0):  # The first steps ask in turn, so step 0 has its tokens first.
+                ptx.named_barrier_sync(step, 128)
             _load(keys, inputs.k, strides.k, start, count, (True, True), lane, 2, S.key_pitch)
             if S.output:
                 _load(keys + TOKENS_TILE, inputs.q, strides.q, start, count, (True, True), lane, 2, S.key_pitch)
@@ -113,6 +115,8 @@ def producer(warp, run, inputs, strides, parameters, scale, rows, has_tokens, ha
         if step < steps:
             _load(v, inputs.v, strides.v, start, gl.where(has_values, count, 0), held, lane, HALVES, TOKENS_TILE)
             ptx.cp_async_commit()
+            if S.narrow and step + 1 < gl.minimum(steps, STAGES):
+                ptx.named_barrier_arrive(step + 1, 128)
             g, beta = gates(a, b, *parameters, lane < in_step)
             if ((warp ^ warp >> 2) & 1) == 0:  # so that each scheduler has warps of both kinds
                 solve(smem, warp >> 1, g, beta, lane, S)

@@ -20,7 +20,7 @@ A triangular one has ten blocks, and `_at` finds them.
 
 from floorline.kernels.gdn_prefill.addressing import STRONGEST_WRITE
 from floorline.kernels.gdn_prefill.hopper import instructions as op
-from floorline.kernels.gdn_prefill.hopper import stages
+from floorline.kernels.gdn_prefill.hopper import narrow, stages
 from floorline.kernels.gdn_prefill.hopper.stages import TILE, TOKENS_TILE, kind
 from floorline.kernels.parts import ptx
 from floorline.kernels.parts.gdn_gates import inverse_norm
@@ -123,6 +123,11 @@ def _fragments(tiles, lane, STEP: gl.constexpr, PITCH: gl.constexpr):
 
 
 @jit
+def _as_operand_b(a):
+    return a[0], a[2], a[1], a[3]
+
+
+@jit
 def _products(left, keys, lane, UPPER: gl.constexpr, SQUARES: gl.constexpr, S: gl.constexpr):
     """Return a triangle of `left` times K', and if SQUARES the diagonal blocks of `left` times itself."""
     first, corner, second, squares_0, squares_1 = ptx.zeros(8), ptx.zeros(8), ptx.zeros(8), ptx.zeros(8), ptx.zeros(8)
@@ -130,14 +135,15 @@ def _products(left, keys, lane, UPPER: gl.constexpr, SQUARES: gl.constexpr, S: g
     for step in gl.static_range(8):
         if step == 4 and not S.output:  # There ptxas would load so far ahead that it spills.
             op.scheduling_barrier()
-        # If `left` is K, loading it again is quicker than moving its registers.
-        a, b = _fragments(left, lane, step, S.key_pitch), _fragments(keys, as_b, step, S.key_pitch)
+        # If `left` is K, loading it again is quicker than moving its registers, but `narrow` needs the bandwidth.
+        a = _fragments(left, lane, step, S.key_pitch)
+        b = [_as_operand_b(x) for x in a] if S.narrow and UPPER else _fragments(keys, as_b, step, S.key_pitch)
         first = op.mma_16x16(a[0], b[0], first, kind(S))
         corner = op.mma_16x16(a[0 if UPPER else 1], b[1 if UPPER else 0], corner, kind(S))
         second = op.mma_16x16(a[1], b[1], second, kind(S))
         if SQUARES:
-            squares_0 = op.mma_16x16(a[0], (a[0][0], a[0][2], a[0][1], a[0][3]), squares_0, kind(S))
-            squares_1 = op.mma_16x16(a[1], (a[1][0], a[1][2], a[1][1], a[1][3]), squares_1, kind(S))
+            squares_0 = op.mma_16x16(a[0], _as_operand_b(a[0]), squares_0, kind(S))
+            squares_1 = op.mma_16x16(a[1], _as_operand_b(a[1]), squares_1, kind(S))
     KEPT: gl.constexpr = 4 if UPPER else 2  # where an accumulator has the triangle's block off its diagonal
     blocks = (first[:2], first[KEPT : KEPT + 2], first[6:], corner[:2], corner[6 - KEPT : 8 - KEPT], second[:2])
     blocks += (corner[KEPT : KEPT + 2], corner[6:], second[KEPT : KEPT + 2], second[6:])
@@ -259,7 +265,10 @@ def solve(smem, pair, g, beta, lane, S: gl.constexpr):
     ptx.st_shared_b32(own + stages.BETAS, norm * beta)
     ptx.st_shared_b32(own + stages.DECAYS, gl.exp2(gl.where(serial, g, last - G)))
     ptx.st_shared_v2(smem.factors + stages.HEADER, (gl.exp2(last), mode), lane == 0)
-    _store_triangle(smem.inverse, [op.unpack_all((word,), "f16") for word in inverse], lane)
+    if S.narrow:
+        narrow.store_inverse(smem.inverse, inverse, lane)
+    else:
+        _store_triangle(smem.inverse, [op.unpack_all((word,), "f16") for word in inverse], lane)
 
 
 @jit

@@ -5,8 +5,8 @@ A stage holds one step. A tile is 16 tokens by 64 channels under `wgmma`'s 128-b
 
     keys       for each 64 channels, the tiles of K and then those of Q
     v          likewise V, which the consumers replace with the output
-    inverse    32 x 32 in TF32, as `solve.py` defines it
-    scores     likewise
+    inverse    32 x 32 in TF32, as `solve.py` defines it, or as `narrow.store_inverse` leaves it
+    scores     32 x 32 in TF32
     factors    vectors with a float for each token, and then the step's decay and its mode
 """
 
@@ -26,6 +26,8 @@ TOKENS_TILE = gl.constexpr(plan.STEP * 128)  # both chunks' tiles, or a matrix o
 K_FACTORS, Q_FACTORS, BETAS, DECAYS, HEADER = (gl.constexpr(128 * i) for i in range(5))
 _SMALL_BYTES = gl.constexpr(544)  # a stage's factors and barriers, which lie after all the stages' tiles
 FIRST_PAIR_BARRIER = gl.constexpr(8)  # `ptx.sync_cta` has number 7
+CONSUMER_BARRIER = gl.constexpr(6)  # and those from 1 to 5 order the pairs' first loads
+_EXCHANGE_BYTES = gl.constexpr(14 * 1024)  # through which `narrow` consumers share their parts
 
 # A step's mode. Where keys are alike the updates cancel, so in bf16 they get a low part too. A step in which a write
 # overshoots goes token by token, and its DECAYS are then each token's own.
@@ -39,6 +41,12 @@ class Shape(NamedTuple):
     fp16: bool  # q, k and v are, or else bf16
     l2norm: bool
     output: bool  # or only the last state, which needs no Q
+    narrow: bool  # the consumers divide the columns of 16 rows instead
+
+    @property
+    def columns(self):
+        """Of the state, in one consumer warp."""
+        return SIZE.value // (self.consumers if self.narrow else 1)
 
     @property
     def producers(self):
@@ -104,6 +112,12 @@ def factor_offset(token):
 
 
 @jit
+def load_factors(address):
+    """Load a vector's factors for the thread's eight tokens."""
+    return op.ld_shared_floats(address) + op.ld_shared_floats(address + 16)
+
+
+@jit
 def full_barrier(stage, S: gl.constexpr):
     return _small(stage, S) + HEADER + 8
 
@@ -116,6 +130,28 @@ def empty_barrier(stage, S: gl.constexpr):
 @jit
 def parity(step):
     return (step.to(gl.uint32) // STAGES & 1).to(gl.int32)
+
+
+class Header(NamedTuple):
+    decay: Any  # of the whole step
+    mode: Any
+
+
+@jit
+def await_step(stage, parity, wanted, zero, S: gl.constexpr):
+    """Wait until a stage is full, and return its `Header`. If it is not `wanted`, that is anything.
+
+    `zero` is from `hidden_zero`: at a uniform address, ptxas would move the header to uniform registers, which is slow.
+    """
+    if wanted:
+        ptx.mbarrier_wait(full_barrier(stage, S), parity)
+    decay, mode = ptx.ld_shared_v2(buffers(stage, S).factors + HEADER + zero)
+    return Header(decay.to(gl.float32, bitcast=True), mode)
+
+
+@jit
+def exchange(S: gl.constexpr):
+    return ptx.shared_base() + (STAGES * (S.stage_bytes + _SMALL_BYTES) + 127) // 128 * 128
 
 
 @jit
@@ -136,7 +172,7 @@ def allocate(BYTES: gl.constexpr):
 @jit
 def set_up(warp, S: gl.constexpr):
     """Allocate the stages and start their barriers. The CTA must meet before it uses them."""
-    allocate(STAGES * (S.stage_bytes + _SMALL_BYTES))
+    allocate(STAGES * (S.stage_bytes + _SMALL_BYTES) + (_EXCHANGE_BYTES if S.narrow else 0))
     if warp < STAGES:
         op.mbarrier_init_once(full_barrier(warp, S), 2)
         op.mbarrier_init_once(empty_barrier(warp, S), S.consumers)
