@@ -156,6 +156,6 @@ def neighborhood_mma_kernel(
         Strided(v, v_b, v_t, v_y, v_x, v_h), Strided(out, o_b, o_t, o_y, o_x, o_h),
         T, Y, X, H, scale, plan.Schedule(one_shot_ctas, waves, last_wave, num_splits, split_frames),
     )  # fmt: skip
-    common.init_flags_and_barriers(128, S)
+    common.init_flags_and_barriers(S)
     gl.warp_specialize([(_consumer, (params, S)), (_producer, (params, S))], [4], [24])
     smem._keep_alive()
