@@ -226,6 +226,13 @@ def test_the_gluon_kernel_gets_only_what_it_can_take():
         assert implementation(**changes) == "triton"
 
 
+@pytest.mark.parametrize("rows", [32, 64, 80, 96, 128, 176])
+def test_a_slow_compiler_gets_fewer_mainloops_and_always_the_tallest(rows):
+    plan = planner.Plan(rows, 256, 128, 3, H100.multiprocessors)
+    every, few = planner.heights(plan, compiles_slowly=False), planner.heights(plan, compiles_slowly=True)
+    assert set(few) <= set(every) and len(few) <= 7 and max(few) == rows
+
+
 def test_the_skinny_kernel_gets_short_calls_of_few_aligned_rows():
     def plan(**changes):
         problem = {"length": 128, "experts": 32, "n": 2880, "k": 2880, "group": 32, "dense": True} | changes

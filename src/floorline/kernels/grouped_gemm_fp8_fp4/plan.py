@@ -130,11 +130,12 @@ def default(problem: Problem, device: Device) -> Plan:
 def heights(plan: Plan, compiles_slowly: bool) -> tuple[int, ...]:
     """Return the heights of tile that a Gluon plan has a mainloop for. A tall plan seldom needs the lowest.
 
-    Those under 64 gain it least, since their `wgmma` takes as long as one of 64, so a slow compiler is spared them.
+    Those under 80 gain it least, since their weights take as long to arrive as to multiply, so a slow compiler is
+    spared them.
     """
     if plan.rows <= 64:
         return 8, 16, *range(32, plan.rows + 1, 16)
-    return (*range(64 if compiles_slowly else 32, plan.rows + 1, 16),)
+    return (*range(80 if compiles_slowly else 32, plan.rows + 1, 16),)
 
 
 def span(problem: Problem, plan: Plan) -> int:
