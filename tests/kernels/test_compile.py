@@ -73,6 +73,26 @@ def test_a_spill_and_too_much_shared_memory_are_noticed():
     assert "shared memory" in shared
 
 
+def test_decode_kernels_avoid_the_shuffles_and_casts_that_newer_releases_would_add():
+    program = """
+        import json
+        from floorline.hardware.device import H100
+        from floorline.kernels import registry
+        from floorline.kernels.case_types import case_of, meta_inputs
+        from floorline.kernels.runtime import compile_only
+        from floorline.kernels.runtime.planned_call import record_calls
+        compile_only.target(H100)
+        entries = {each.name: each for each in (*registry.builtins(), *registry.models())}
+        def ptx(name):
+            entry = entries[name]
+            call = case_of(entry.signature).ours(meta_inputs(entry, entry.workloads[-1]))
+            return record_calls(call, dry=True, device=H100)[0].launches()[0].compile().asm["ptx"]
+        gdn, fp8 = ptx("gdn_decode_qk4_v8_d128_k_last"), ptx("gqa_decode_fp8_h32_kv8_d128_ps16")
+        print(json.dumps([gdn.count("shfl.sync"), fp8.count(".bf16.f16")]))
+    """
+    assert json.loads(python("-c", textwrap.dedent(program))) == [16, 0]
+
+
 def test_the_streaming_kernel_finds_its_tensor_maps_and_overlaps_its_wgmmas():
     """It names the maps by their places among Triton's PTX parameters, and takes its buffer to start shared memory."""
     program = r"""

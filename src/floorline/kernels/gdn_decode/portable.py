@@ -19,6 +19,7 @@ from floorline.kernels.runtime import compat
 from floorline.kernels.runtime.launch import Launch
 
 _PRELOADED = tl.constexpr(4)  # tokens that are loaded ahead of their use; more would spill
+_CHUNK_AXIS = tl.constexpr(0 if compat.spreads_lanes_from_last_axis() else 1)  # so that spare lanes take other rows
 
 
 class Token(NamedTuple):
@@ -33,7 +34,7 @@ class Token(NamedTuple):
 
 @triton.jit
 def _row_sum(tile):
-    return tl.sum(tl.sum(tile, 1, keep_dims=True), 2, keep_dims=True)
+    return tl.sum(tl.sum(tile, _CHUNK_AXIS, keep_dims=True), 2, keep_dims=True)
 
 
 @triton.jit
@@ -62,10 +63,11 @@ def gdn_decode_kernel(
     program = tl.program_id(0).to(tl.uint32)
     sequence = (program // (TILES * HEADS)).to(tl.int64)
     head = (program // TILES % HEADS).to(tl.int32)
-    # The tile is [rows, chunks, LANES threads of 4 columns]: a row's sum needs log2(LANES) shuffles.
-    row = (program % TILES).to(tl.int32) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    # The tile's axes are rows and chunks, and then LANES threads of 4 columns: a row's sum needs log2(LANES) shuffles.
+    row = (program % TILES).to(tl.int32) * ROWS + tl.expand_dims(tl.arange(0, ROWS), (_CHUNK_AXIS, 2))
     lane_columns = tl.max_contiguous(tl.arange(0, 4 * LANES), 4)
-    column = tl.arange(0, WIDTH // (4 * LANES))[None, :, None] * (4 * LANES) + lane_columns[None, None, :]
+    chunk = tl.expand_dims(tl.arange(0, WIDTH // (4 * LANES)), (1 - _CHUNK_AXIS, 2))
+    column = chunk * (4 * LANES) + lane_columns[None, None, :]
     row_mask = (row < V) | (V % ROWS == 0)
     mask = row_mask & (column < K)
     offset = (head * V + row) * K + column

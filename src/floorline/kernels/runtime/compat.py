@@ -115,6 +115,16 @@ def compiles_slowly() -> bool:
     return not triton_version().startswith("3.6.")
 
 
+def spreads_lanes_from_last_axis() -> bool:
+    """Return whether, of two axes that are not contiguous, a warp's lanes go to the later. In 3.6 it is the earlier."""
+    return not triton_version().startswith("3.6.")
+
+
+def sinks_loads_to_their_loop() -> bool:
+    """Return whether this Triton's ptxas may move loads that only a loop uses below the test for entering it."""
+    return not triton_version().startswith("3.6.")
+
+
 def interpreting() -> bool:
     return HAVE_TRITON and bool(_triton().knobs.runtime.interpret)
 

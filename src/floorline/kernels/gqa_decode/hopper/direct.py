@@ -21,7 +21,10 @@ from floorline.kernels.gqa_decode.hopper import common
 from floorline.kernels.gqa_decode.hopper.common import KVPair, cache_view, pointers_at
 from floorline.kernels.parts.layouts import arange_3d
 from floorline.kernels.parts.softmax import update_max
+from floorline.kernels.runtime import compat
 from floorline.kernels.runtime.gluon import gl, jit, mma_v2
+
+_SINKS_LOADS = gl.constexpr(compat.sinks_loads_to_their_loop())  # so Q's would start after the keys'
 
 
 @jit
@@ -120,7 +123,7 @@ def _merge_warps(acc, row_max, row_sum):
 
 @jit
 def _scheduling_fence(count):
-    """Emit a branch that is never taken, or ptxas would move earlier work between the loads of pages and of keys."""
+    """Emit a branch that is never taken, or ptxas would move earlier work among the loads of keys, or after them."""
     TEXT: gl.constexpr = "{ .reg .pred never; setp.lt.s32 never, $1, 0; @never nanosleep.u32 0; } // $0"
     gl.inline_asm_elementwise(TEXT, "=r,r", [count], gl.int32, is_pure=False, pack=1)
 
@@ -172,8 +175,9 @@ def gqa_direct_kernel(
         cache_view(k_cache + kv_head * k_h, k_p, k_t, sequence, arange_3d(SIZE // 2, 2, K), gl.int32, PAGE),
         cache_view(v_cache + kv_head * v_h + first_channel, v_p, v_t, sequence, v_word, gl.int32, PAGE),
     )
-    if page_table is not None:
+    if page_table is not None or _SINKS_LOADS:
         _scheduling_fence(capacity)
+    if page_table is not None:
         page_table += table_offset
     kv = KVRange(page_table, sequence, first, high)
     low += split_offset

@@ -191,6 +191,8 @@ def gqa_stream_kernel(
     )
     for i in gl.static_range(STAGES - 1):
         next_page = _load_pages(kv, low + (i + 1) * STEP, KEYS, PAGE, COPY)
+        if i:
+            barrier()  # or Triton 3.9's ptxas moves the loads of Q behind every stage's copies
         _load_keys(smem, views, i, kv, page, low + i * STEP + key, num_pages, PAGE)
         if INT8:
             _load_scales(scale_smem, scale_views, i, kv, low + i * STEP + warp_key, num_pages, scale_block, PAGE)
@@ -226,6 +228,7 @@ def gqa_stream_kernel(
             scores = mma_v2(k_odd, _scale_q(q_odd, ks_odd), scores)
         elif FP8:
             k_even, k_odd = e4m3_pairs_to_fp16(k)
+            k_even, k_odd = k_even.to(gl.float32), k_odd.to(gl.float32)  # after 3.6, fp16 to bf16 is slow
             scores = mma_v2(k_odd.to(q_odd.dtype), q_odd, mma_v2(k_even.to(q_even.dtype), q_even, scores))
         else:
             scores = mma_v2(k, q_tile, scores)
