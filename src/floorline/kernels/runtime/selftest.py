@@ -1,5 +1,5 @@
-"""Gluon moves between Triton releases. Under one that no recorded result covers, a `hopper` kernel is used only after
-it has compiled and matched the reference once.
+"""Gluon moves between Triton releases. Under any but that of the full recorded runs, a `hopper` kernel is used only
+after it has compiled and matched the reference once.
 
 A verdict on the kernel (it matched, differed or crashed) is kept on disk, under Triton's hash of it. An exception is
 none: it may come from a missing C compiler or a full GPU, so the next call tries again.
