@@ -85,6 +85,18 @@ def plan_of(tile: Tile, device: Device) -> Plan:
     return Plan(kernel, columns, rows, depth, stages, warps)
 
 
+@functools.lru_cache(4096)
+def _column_counts(rows: int, row_tiles: int, fewest: int, sms: int) -> tuple[int, ...]:
+    """Return how many tiles side by side fill the fewest waves or one more, and the `fewest` that cover the columns."""
+    waves = ceil_div(row_tiles * fewest, sms)
+    if rows == 64 and waves > 2 and row_tiles > 1:
+        return ()
+    counts = {waves * sms // row_tiles}
+    if waves > 1 or rows == 256:
+        counts |= {(waves + 1) * sms // row_tiles, fewest}
+    return tuple(counts)
+
+
 def _cluster_tiles(m: int, n: int, k: int, sms: int) -> Iterator[Tile]:
     """Yield, for each height, the narrowest tiles that need the fewest waves or one more, and the widest."""
     if ceil_div(m, 128) * ceil_div(n, 256) >= 7 * sms and -m % 128 <= 0.03 * m:
@@ -92,15 +104,10 @@ def _cluster_tiles(m: int, n: int, k: int, sms: int) -> Iterator[Tile]:
         return
     for swapped, all_rows, all_columns in ((False, m, n), (True, n, m)):
         for rows, most in MAX_COLUMNS.items():
-            row_tiles, fewest = ceil_div(all_rows, rows), ceil_div(all_columns, most)
-            waves = ceil_div(row_tiles * fewest, sms)
-            if rows >= 2 * max(all_rows, 33 if swapped else 1) or (rows == 64 and waves > 2 and all_rows > 64):
-                continue
-            counts = {waves * sms // row_tiles}
-            if waves > 1 or rows == 256:
-                counts |= {(waves + 1) * sms // row_tiles, fewest}
-            for count in counts:
-                yield Tile("cluster", rows, ceil_div(all_columns, 8 * count) * 8, swapped)
+            if rows < 2 * all_rows or (swapped and rows == 64):
+                row_tiles, fewest = -(-all_rows // rows), -(-all_columns // most)
+                for count in _column_counts(rows, row_tiles, fewest, sms):
+                    yield Tile("cluster", rows, -(-all_columns // (8 * count)) * 8, swapped)
     for splits in (2, 4, 8):
         # A cluster lies within one group of 16 or 18 SMs, so large ones leave some unused.
         clusters = (sms if splits == 2 else sms * 10 // 11) // splits

@@ -121,7 +121,8 @@ def gemm_tma_kernel(
 
 
 def _descriptor(meta: TensorMeta, rows: int, columns: int) -> Any:
-    return TensorDescriptor(meta, list(meta.shape), list(meta.strides), [rows, columns]) if rows else None
+    block = [int(rows), int(columns)]  # Triton takes no symbol here
+    return TensorDescriptor(meta, list(meta.shape), list(meta.strides), block) if rows else None
 
 
 def _addends(args: Matrices) -> tuple[Any, ...]:
