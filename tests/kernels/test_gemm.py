@@ -210,9 +210,15 @@ def test_the_output_may_not_overwrite_an_input():
     [
         (1, 4096, 4096, {"kernel": "gemv", "rows": 8}),
         (16, 50257, 768, {"kernel": "gemv", "rows": 16}),
+        (16, 4096, 4096, {"kernel": "gemv", "rows": 16}),
+        (8, 4608, 3584, {"kernel": "gemv", "rows": 8}),
+        (16, 5120, 3072, {"kernel": "tma", "rows": 16}),
+        (16, 2048, 5376, {"kernel": "tma", "rows": 16}),
         (64, 4096, 4096, {"kernel": "tma", "rows": 32}),
         (512, 6144, 4096, {"kernel": "cluster", "rows": 128, "columns": 192}),
         (972, 4096, 4096, {"kernel": "cluster", "columns": 248, "swapped": True}),
+        (3000, 8192, 8192, {"kernel": "cluster", "swapped": False}),
+        (512, 256, 7168, {"kernel": "cluster", "splits": 4, "swapped": True}),
         (1024, 256, 7168, {"kernel": "cluster", "splits": 4, "swapped": True}),
         (512, 512, 8192, {"kernel": "cluster", "splits": 4, "swapped": False}),
         (4, 256, 16384, {"kernel": "cluster", "splits": 8}),
@@ -224,6 +230,12 @@ def test_each_regime_gets_its_kernel(m, n, k, wanted):
     a, b = (torch.empty(size, k, dtype=torch.float16, device="meta") for size in (m, n))
     chosen = plan.default(record_calls(lambda: ops.gemm(a, b))[0].problem, H100)
     assert {name: getattr(chosen, name) for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(("m", "n", "shared"), [(1536, 384, True), (768, 512, True), (1024, 256, False)])
+def test_neighbours_share_the_tokens_of_a_narrow_product_unless_it_is_split(m, n, shared):
+    problem = plan.Problem(m, n, 7168, True)
+    assert (schedule(problem, plan.default(problem, H100)).height == 1) == shared
 
 
 def test_plans_suit_their_device():

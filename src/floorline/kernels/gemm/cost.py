@@ -27,6 +27,7 @@ SMALL_BOX_NS, LEAST_STEP_NS = 17.0, 90.0  # the producers' instructions
 TRIP_NS = 905.0
 SPLIT_ELEMENT_US = 1.7e-4
 SPLIT_L2_BYTES_PER_US = 9.5e6  # neighbours are at different places along K
+SWAPPED_COST, LARGE = 1.02, 2048  # of a swapped tile, where M and N are both over that
 
 
 class Tile(NamedTuple):
@@ -78,7 +79,7 @@ def estimate_us(m: int, n: int, k: int, tile: Tile, sms: int) -> float:
     total, waves = _cluster_waves(tile, loaded_rows, tiles, k, sms)
     for count, steps_us4, between_us in waves:
         total += (steps_us4 + (memory_us * count / tiles) ** 4) ** 0.25 + between_us
-    return total
+    return total * SWAPPED_COST if swapped and m > LARGE and n > LARGE else total
 
 
 def gemv_us(k: int, programs: int, sms: int) -> float:

@@ -32,7 +32,7 @@ def gemm(
         bias: [N], of A's dtype.
         residual: of the result's shape and dtype.
         constant_weights: a promise that no earlier kernel that may still be running writes `B`, as holds for a model's
-            parameters in a decode step. For up to 16 rows on SM90, its first loads then overlap the kernel before.
+            parameters in a decode step. For up to 16 rows on SM90, its first loads may then overlap the kernel before.
         out: where to write the result. It may be `residual` itself, and must not overlap another input.
         workspace: uint8 scratch memory, in place of allocating it. The portable kernel may split a long K through it.
 

@@ -97,6 +97,22 @@ def _column_counts(rows: int, row_tiles: int, fewest: int, sms: int) -> tuple[in
     return tuple(counts)
 
 
+def _split_tiles(m: int, n: int, splits: int, sms: int) -> Iterator[Tile]:
+    """Yield the tiles that fill one wave of clusters. Two equal tiles of features beat three unequal ones."""
+    # A cluster lies within one group of 16 or 18 SMs, so large ones leave some unused.
+    clusters = (sms if splits == 2 else sms * 10 // 11) // splits
+    for rows in (64, 128):
+        column_tiles = clusters // ceil_div(m, rows)
+        if column_tiles == 3 and 192 < n <= 256 and splits > 2:
+            if rows == 64:
+                yield Tile("cluster", 128, 64, True, splits)
+        elif column_tiles * MAX_SPLIT_COLUMNS >= n and rows < 2 * max(m, 33):
+            yield Tile("cluster", rows, ceil_div(n, 32 * column_tiles) * 32, False, splits)
+    pairs = clusters // 2
+    if splits == 4 and 128 < n <= 256 and 64 * pairs < m <= 96 * pairs:
+        yield Tile("cluster", 128, ceil_div(m, 8 * pairs) * 8, True, splits)
+
+
 def _cluster_tiles(m: int, n: int, k: int, sms: int) -> Iterator[Tile]:
     """Yield, for each height, the narrowest tiles that need the fewest waves or one more, and the widest."""
     if ceil_div(m, 128) * ceil_div(n, 256) >= 7 * sms and -m % 128 <= 0.03 * m:
@@ -107,18 +123,13 @@ def _cluster_tiles(m: int, n: int, k: int, sms: int) -> Iterator[Tile]:
             if rows < 2 * all_rows or (swapped and rows == 64):
                 row_tiles, fewest = -(-all_rows // rows), -(-all_columns // most)
                 for count in _column_counts(rows, row_tiles, fewest, sms):
-                    yield Tile("cluster", rows, -(-all_columns // (8 * count)) * 8, swapped)
+                    columns = -(-all_columns // (8 * count)) * 8
+                    if rows == 64 and columns in (56, 88) and not swapped:  # three small boxes cost more than a large
+                        columns += 8
+                    yield Tile("cluster", rows, columns, swapped)
     for splits in (2, 4, 8):
-        # A cluster lies within one group of 16 or 18 SMs, so large ones leave some unused.
-        clusters = (sms if splits == 2 else sms * 10 // 11) // splits
-        for rows in (64, 128) if k >= 4 * DEPTH * splits else ():
-            column_tiles = clusters // ceil_div(m, rows)
-            if column_tiles * MAX_SPLIT_COLUMNS >= n and rows < 2 * max(m, 33):
-                yield Tile("cluster", rows, ceil_div(n, 32 * column_tiles) * 32, False, splits)
-        # A swapped split gains only where the others must cut the features in three, and it can cut them in two.
-        pairs = clusters // 2
-        if splits == 4 and k >= 4 * DEPTH * splits and 128 < n <= 256 and 64 * pairs < m <= 96 * pairs:
-            yield Tile("cluster", 128, ceil_div(m, 8 * pairs) * 8, True, splits)
+        if k >= 4 * DEPTH * splits:
+            yield from _split_tiles(m, n, splits, sms)
 
 
 def _ranked(problem: Problem, tiles: list[Tile] | tuple[Tile, ...], device: Device) -> list[Tile]:
@@ -145,20 +156,31 @@ def _hopper_tiles(problem: Problem, device: Device) -> list[Tile]:
     return _ranked(problem, [*_cluster_tiles(*sizes), *_small_tma_tiles(*sizes)], device)
 
 
+def _gemv_is_behind(problem: Problem, programs: int, depth: int, sms: int) -> bool:
+    """Tell whether the streaming kernel loses to tiles, though it has programs enough."""
+    m, n, k = problem.length, problem.n, problem.k
+    if m > 8 and 2 * sms < programs < 2.25 * sms:  # each has half the warps, and too few loads are in flight
+        return True
+    if m <= 12 or min(n, k) < 2048 or n > 64 * sms:
+        return False
+    # Every program also reads all the tokens, which leaves no slack for a ragged last wave or step.
+    return programs * k < 0.9 * ceil_div(programs, sms) * sms * ceil_div(k, depth) * depth
+
+
 def _gemv(problem: Problem, device: Device) -> list[Plan]:
     """Return the streaming kernel's plan where it leads: for 16 tokens or fewer, or for very few outputs."""
     m, sms = problem.length, device.multiprocessors
     programs = ceil_div(m, 16) * ceil_div(problem.n, 16)
     if not (_has_tma(problem, device) and problem.k % 8 == 0) or (m > 16 and programs > sms):
         return []
-    # Just past two programs an SM, each has half the warps, and too few loads are in flight.
-    if m > 16 or 2 * programs <= sms or 2 * sms < programs < 2.25 * sms:
+    warps = gemv_warps(programs, device)
+    behind = _gemv_is_behind(problem, programs, 128 * warps, sms)
+    if behind or m > 16 or 2 * programs <= sms:
         tiles = _hopper_tiles(problem, device)
         if tiles and (
-            programs > sms or estimate_us(m, problem.n, problem.k, tiles[0], sms) < gemv_us(problem.k, programs, sms)
+            behind or estimate_us(m, problem.n, problem.k, tiles[0], sms) < gemv_us(problem.k, programs, sms)
         ):
             return []
-    warps = gemv_warps(programs, device)
     return [Plan("gemv", 8 if m <= 8 else 16, 16, 128 * warps, 1, warps)]
 
 

@@ -79,6 +79,11 @@ def _tail(n: int, plan: Plan, tiles: int, last_height: int) -> _Tail:
     return _Tail(last_height, span, ceil_div(columns, width), width) if width < WORTH_CUTTING * part_columns else tail
 
 
+def _shares_tokens(m: int, n: int, feature_tiles: int, splits: int) -> bool:
+    """Tell whether the tokens are what comes from DRAM, for neighbours to share. Those of a split share nothing."""
+    return splits == 1 and ((2 * n < m and feature_tiles <= 4) or n <= min(512, m * 2 // 3))
+
+
 def _with_reciprocal(divisor: int) -> tuple[int, int]:
     return divisor, (2**31 - 1) // divisor
 
@@ -90,7 +95,7 @@ def schedule(problem: Problem, plan: Plan) -> Schedule:
     tiles = token_tiles * feature_tiles
     height = ceil_div(token_tiles, max(1, round(m / BAND_TOKENS)))
     height = min(token_tiles, height + height % 2)  # even, so that a pair of SMs keeps to one tile of weights
-    if 2 * n < m and feature_tiles <= 4:  # the tokens are what comes from DRAM, so neighbours share those
+    if shares_tokens := _shares_tokens(m, n, feature_tiles, plan.splits):
         height = 1
     last_band = (token_tiles + height // 2) // height - 1  # it takes in a rest of under half a band
     last_height = token_tiles - last_band * height
@@ -98,10 +103,12 @@ def schedule(problem: Problem, plan: Plan) -> Schedule:
     whole = tiles - tail.strips * tail.tiles
     # With fewer steps than stages, the first warpgroup could end a second tile while the other still waits in one.
     lags = plan.rows > 64 and steps >= plan.stages * plan.splits
+    # Small tiles over shared tokens wait for their steps, and not for DRAM.
+    bursts = min(m, n) <= 256 and plan.stages > 3 and not (shares_tokens and tokens * features <= 64 * 64)
     return Schedule(
         *((n, m) if plan.swapped else (m, n)),
         *(steps, plan.rows, plan.columns, plan.stages, int(plan.swapped)),
-        *(int(min(m, n) <= 256 and plan.stages > 3), min(LAG, plan.stages - 1) if lags else 0),
+        *(int(bursts), min(LAG, plan.stages - 1) if lags else 0),
         *(whole + tail.strips * tail.parts, whole, *_with_reciprocal(max(tail.strips, 1))),
         *(tail.tiles * plan.columns, tail.part_columns),
         *(*_with_reciprocal(height * feature_tiles), *_with_reciprocal(height)),
