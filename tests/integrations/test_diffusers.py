@@ -19,7 +19,7 @@ from diffusers.models import attention_dispatch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21FlexAttnProcessor
 
-from floorline import ops
+from floorline import ops, step_ops
 from floorline.bench.model import diffusion_peers
 from floorline.bench.model.random_diffusion import build, steps
 from floorline.integrations.diffusers import enable
@@ -35,9 +35,9 @@ SERVED = {
 }
 
 
-def tiny(name):
+def tiny(name, **changes):
     """Return a model whose attention is peaked and weighs in its result, so that a wrong mask shows."""
-    model = build(TINY[name][0], None, DEVICE)
+    model = build(TINY[name][0] | changes, None, DEVICE)
     for key, weight in model.named_parameters():
         if "norm_q" in key or "norm_added_q" in key:
             weight.uniform_(1.5, 2.5)
@@ -187,6 +187,21 @@ def test_an_ltx2_text_mask_is_dropped_or_padding_or_declined(mask, masked, decli
     assert handle.declined["a mask other than boolean padding"] == declined
 
 
+@pytest.mark.parametrize(
+    ("rope_type", "perturbed", "passes"), [("interleaved", [], 6), ("split", [], 6), ("split", [0], 4)]
+)
+def test_ltx2_rotates_in_one_pass_with_gates_unless_the_layer_is_perturbed(rope_type, perturbed, passes, monkeypatch):
+    model = tiny("ltx2", rope_type=rope_type, gated_attn=True, audio_gated_attn=True, perturbed_attn=True)
+    guidance, calls, row_rope = {"spatio_temporal_guidance_blocks": perturbed}, [], step_ops.row_rope
+    monkeypatch.setattr(step_ops, "row_rope", lambda *args, **more: calls.append(more) or row_rope(*args, **more))
+    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | guidance), with_kwargs=True)
+    stock = results(model, "ltx2")
+    with enable(model):
+        got = results(model, "ltx2")
+    exact = results(model.float(), "ltx2")
+    assert len(calls) == passes and error(got, exact) < 1.25 * error(stock, exact)
+
+
 def test_the_flex_processor_of_qwen_image_21_is_displaced_and_put_back():
     model = tiny("qwen_image21")
     stock = results(model, "qwen_image21")
@@ -235,6 +250,14 @@ def test_training_goes_to_the_stock_code(name):
         results(model, name).sum().backward()
     assert {*handle.declined} == {"gradients"} and not handle.served
     assert all(weight.grad is not None for key, weight in model.named_parameters() if "to_q" in key)
+
+
+def test_a_gradient_that_only_the_keys_need_goes_to_the_stock_code():
+    model = tiny("ltx2").requires_grad_(False)
+    weight = model.audio_proj_in.weight.requires_grad_()  # which reaches the video only as keys and values
+    with enable(model), torch.enable_grad():
+        results(model, "ltx2").sum().backward()
+    assert weight.grad.any()
 
 
 @pytest.mark.parametrize("name", ["wan", "qwen_image21"])

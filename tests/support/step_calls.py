@@ -27,3 +27,6 @@ def step_calls():
         yield partial(step_ops.expert_gemv, x, ids, empty(32, 2880, n), empty(32, n), alpha=alpha)
     turns = empty(9, 64, dtype=torch.float32)
     yield partial(step_ops.axial_rope, empty(1, 3, 7, 9, 4, 64), turns, 16, 40, weight=empty(64))
+    for heads, table in ((40, (1, 128)), (32, (32, 128)), (32, (32, 64))):
+        q, weight, angles = empty(1, 9, heads, 128), empty(heads * 128), empty(1, 9, *table, dtype=torch.float32)
+        yield partial(step_ops.row_rope, q, weight, angles, angles, k=q, k_weight=weight, interleaved=table[1] == 128)

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from floorline.integrations.diffusers import backend, ltx2_decoder, ltx2_masks, qwen_image21, wan
+from floorline.integrations.diffusers import backend, ltx2, ltx2_decoder, ltx2_masks, qwen_image21, wan
 from floorline.integrations.diffusers.processors import Displacing
 from floorline.integrations.handle import Handle
 
 _WITH_THEIR_OWN_OP = (ltx2_decoder.Processor, qwen_image21.Processor)
-_PROCESSORS = (*_WITH_THEIR_OWN_OP, wan.Processor)
+_PROCESSORS = (*_WITH_THEIR_OWN_OP, ltx2.Processor, wan.Processor)
 _HANDLES: weakref.WeakKeyDictionary[nn.Module, Handle] = weakref.WeakKeyDictionary()  # by attention layer
 
 

@@ -14,17 +14,22 @@ from torch import Tensor, nn
 from floorline.integrations.handle import Handle
 
 
+def _valid(mask: Tensor) -> Tensor:
+    return (mask == mask.amax(1, keepdim=True))[:, None]  # the same bias on every key hides none
+
+
 def _as_padding(mask: Tensor) -> Tensor | None:
     """Return a mask of weights as boolean [batch, 1, keys], or None if it hides nothing, or as it is if it has others.
 
     Outside compiled code and CUDA graphs this waits for the GPU, once a forward pass. The pipeline's masks hide
     nothing, and the kernels without one are the fastest.
     """
-    valid = mask == mask.amax(1, keepdim=True)  # the same bias on every key hides none
     if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return mask if mask.is_floating_point() else valid[:, None]
-    hides_nothing, binary = torch.stack([valid.all(), ((mask == 0) | (mask == 1)).all()]).tolist()
-    return mask if not binary else None if hides_nothing else valid[:, None]
+        return mask if mask.is_floating_point() else _valid(mask)
+    host = mask.cpu()  # one copy costs less than a launch for each comparison
+    if not ((host == 0) | (host == 1)).all():
+        return mask
+    return None if _valid(host).all() else _valid(mask)
 
 
 def _before_forward(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
