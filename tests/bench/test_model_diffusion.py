@@ -45,6 +45,23 @@ def test_a_peer_that_raises_is_reported_and_long_calls_are_timed_once(tmp_path, 
     assert len(calls) == len(peers)
 
 
+@pytest.mark.slow
+def test_each_compiled_peer_runs_its_own_attention(monkeypatch):
+    from floorline.bench.model import diffusion, random_diffusion
+    from floorline.integrations.diffusers.backend import register
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: lambda graph, inputs: graph)
+    peers = {
+        "plus": register("floorline_test_plus", lambda query: query),
+        "minus": register("floorline_test_minus", lambda query: -query),
+    }
+    model = random_diffusion.build(TINY["wan"][0], None, torch.device("cpu"))
+    found = diffusion.solutions(model, peers, TINY["wan"][1], compiled=True)
+    with torch.no_grad():
+        assert not torch.equal(found["plus"]["step"](), found["minus"]["step"]())
+
+
 def test_wrong_attention_fails(tmp_path, monkeypatch):
     assert bench(tmp_path, "wan", "--check-only").status == 0
     monkeypatch.setattr(ops, "attention", lambda q, k, v, **options: torch.zeros_like(q))

@@ -1,5 +1,6 @@
 """A diffusion model's benchmark: one step of a transformer, or a whole decode, with each attention in turn."""
 
+import collections
 import functools
 import statistics
 from collections.abc import Callable
@@ -18,8 +19,8 @@ from floorline.integrations.diffusers import enable
 
 OURS = "floorline"
 CHECKED_LAYERS = 2
-ROUNDS = 3  # in each of which every solution runs, so that all meet the same clocks
-STEADY_MS = 1000  # a round whose timed calls take this long is not repeated
+ROUNDS = 9  # in each of which every solution runs, so that all meet the same clocks
+STEADY_MS = 1200  # no round begins after the timed calls have taken this long
 MOST_GRAPHS = 64  # of one block's code: a few shapes for each solution
 
 
@@ -38,14 +39,22 @@ def check(job: Job, shape: Shape) -> None:
         job.check(work, OURS, got[work], stock[work], step())
 
 
-def _compile(model: Any) -> None:
+def _new_compiler() -> Callable[..., Any]:
+    """Return Inductor as a compiler that shares no graphs with another, or one solution could run another's.
+
+    Dynamo has no guard on diffusers' active backend, nor on a processor that lies beyond a graph break.
+    """
+    return functools.partial(torch._dynamo.lookup_backend("inductor"))
+
+
+def _compile(model: Any, compiler: Callable[..., Any]) -> None:
     """Compile each block. The decoder's MLPs are left out, since each is a loop over hundreds of tiles."""
     if type(model).__name__ != DECODER:
-        return model.compile_repeated_blocks(dynamic=False)
+        return model.compile_repeated_blocks(backend=compiler, dynamic=False)
     for block in model.modules():
         if type(block).__name__ in model._no_split_modules:
             block.mlp.forward = torch.compiler.disable(block.mlp.forward)
-            block.compile(dynamic=False)
+            block.compile(backend=compiler, dynamic=False)
 
 
 def _under(backend: Any, step: Callable[[], Tensor]) -> Tensor:
@@ -56,19 +65,21 @@ def _under(backend: Any, step: Callable[[], Tensor]) -> Tensor:
 def solutions(model: Any, peers: dict[str, Any], shape: Shape, compiled: bool) -> dict[str, Steps]:
     """Return each solution's steps, on a twin of its own. `peers` are the decoder's attentions, or else backends."""
 
-    def steps_of(prepare: Callable[[Any], object], shape: Shape = shape) -> Steps:
+    def steps_of(prepare: Callable[[Any], object], compiler: Callable[..., Any], shape: Shape = shape) -> Steps:
         prepare(own := twin(model))
         if compiled:
-            _compile(own)
+            _compile(own, compiler)
         return steps(own, shape)
 
     # LTX-2's pipeline passes a text mask that hides nothing. We get it, and the peers are spared it.
-    found = {OURS: steps_of(enable, shape | {"padding": 0})}
+    found = {OURS: steps_of(enable, _new_compiler(), shape | {"padding": 0})}
+    shared = _new_compiler()  # the decoder's peers differ only in a call that is outside their graphs
     for name, peer in peers.items():
         if type(model).__name__ == DECODER:
-            found[name] = steps_of(functools.partial(diffusion_peers.with_neighborhood, attend=peer))
+            found[name] = steps_of(functools.partial(diffusion_peers.with_neighborhood, attend=peer), shared)
         else:
-            found[name] = {work: functools.partial(_under, peer, step) for work, step in steps_of(id).items()}
+            stock = steps_of(id, _new_compiler())
+            found[name] = {work: functools.partial(_under, peer, step) for work, step in stock.items()}
     return found
 
 
@@ -83,10 +94,11 @@ def _time(job: Job, name: str, step: Callable[[], Tensor]) -> dict[str, Any]:
 
 def race(job: Job, found: dict[str, Steps], shape: Shape, suffix: str = "") -> None:
     for work in found[OURS]:
-        times = []
+        times, order = [], collections.deque(found)
         for _ in range(ROUNDS):
-            times.append({name: _time(job, name, each[work]) for name, each in found.items()})
-            if sum(each.get("ms", 0) for each in times[-1].values()) >= STEADY_MS:
+            times.append({name: _time(job, name, found[name][work]) for name in order})
+            order.rotate()  # so that each takes every place in a round
+            if sum(each.get("ms", 0) for turn in times for each in turn.values()) >= STEADY_MS:
                 break
         for name in found:
             own = [each[name] for each in times]
