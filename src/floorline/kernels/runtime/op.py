@@ -67,8 +67,8 @@ class Op(OpContract[A]):
             gradients.refuse_tangents(self.name, tensors)
         overrides = OVERRIDES.get()
         key: tuple[Any, ...]
-        try:  # with the second shape, a cache that grows by a token is not tried against all its earlier lengths
-            key = (overrides, options, tensors[0].shape, getattr(tensors[1], "shape", None))
+        try:  # with the second size, a cache that grows by a token is not tried against all its earlier lengths
+            key = (overrides, options, tensors[0].numel(), tensors[1] is None or tensors[1].numel())
             cached = self._cache.get(key, ())
         except (AttributeError, TypeError):  # not a tensor, or an unhashable option: the checks will name it
             key, cached = (), ()
