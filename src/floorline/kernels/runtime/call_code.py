@@ -46,7 +46,7 @@ def _names(prefix: str, numbers: Any) -> str:
     return "".join(f"{prefix}{number}, " for number in numbers)
 
 
-def guards(form: Form) -> Iterator[str]:
+def _guards(form: Form) -> Iterator[str]:
     """Name the tensors and their addresses, and return False if they are not of this form and `same_layout`."""
     yield f"{_names('t', range(len(form.same_as)))}= tensors"
     others = [f"t{i} is {'None' if j is None else f't{j}'} and " for i, j in enumerate(form.same_as) if i != j]
@@ -56,6 +56,14 @@ def guards(form: Form) -> Iterator[str]:
     offsets = dict(zip(form.given, form.misalignments, strict=True))
     rounded = (f"a{i} - {offsets[i]}" if offsets[i] else f"a{i}" for i in form.distinct)
     yield f"if ({' | '.join(rounded)}) & 15: return False"
+
+
+@functools.lru_cache(1024)
+def guard(form: Form) -> Callable[[Callable[..., bool], list[Any]], bool]:
+    """Return `fits(same_layout, tensors)`, which makes the tests that a call of this form starts with."""
+    names: dict[str, Any] = {}
+    exec("\n    ".join(["def fits(same_layout, tensors):", *_guards(form), "return True"]), names)
+    return names["fits"]
 
 
 def _writes(form: Form) -> Iterator[str]:
@@ -102,7 +110,7 @@ def _record(recording: Recording) -> Iterator[str]:
 
 def source(form: Form) -> str:
     """Return a function `bind` that takes a layout's values, and gives the `CachedLaunch` for it."""
-    body, parameters = [*guards(form)], "same_layout, spans, check_overlap, "
+    body, parameters = [*_guards(form)], "same_layout, spans, check_overlap, "
     if form.launches is not None:
         parameters += f"index, encode, {_names('layout', form.allocated)}"
         parameters += "".join(f"run{n}, values{n}, " for n in range(len(form.launches)))

@@ -1,11 +1,12 @@
 """Calls at new lengths, without checking and planning each anew.
 
-When calls keep coming that differ in their sizes, one is planned again with a `Symbol` for each size and stride that
+When a call differs in its sizes from earlier ones, it is planned again with a `Symbol` for each size and stride that
 has varied. That leaves a formula: code that gives the `CachedLaunch` for any sizes at which every check, plan and
 kernel comes out the same way, and False for all others.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,14 +16,15 @@ from floorline.kernels.runtime.contract import Tensors
 from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.runtime.overrides import Overrides
 from floorline.kernels.runtime.planned_call import PlannedCall, plan_call
-from floorline.kernels.runtime.symbolic import Symbol, Tape
+from floorline.kernels.runtime.symbolic import Symbol, spell
+from floorline.kernels.runtime.tape import Tape
 from floorline.kernels.runtime.tensor_meta import TensorMeta
 
 Formula = Callable[[Tensors], Any]
 Axis = tuple[int, int]  # a tensor's position, and an index into its sizes and then its strides
 
 MAX_FORMULAS = 32
-# Writing a formula takes as long as planning about ten calls. Past the first few, calls earn the right to another.
+# Writing a formula takes as long as planning about five calls. Past the first few, calls earn the right to another.
 FREE_FORMULAS = 6
 EARNED_BY_HIT, EARNED_BY_MISS = 1 / 4, 1 / 256
 
@@ -44,8 +46,8 @@ def _symbolic_metas(tape: Tape, call: PlannedCall, varying: set[Axis]) -> list[T
         numbers: list[Any] = [*meta.shape, *meta.strides]
         for axis, number in enumerate(numbers):
             if (i, axis) in varying:
-                read = f"t{i}.shape[{axis}]" if axis < rank else f"t{i}.stride()[{axis - rank}]"
-                numbers[axis] = tape.result(read, number)
+                read = tape.variable(f"t{i}.shape[{axis}]" if axis < rank else f"t{i}.stride()[{axis - rank}]")
+                numbers[axis] = Symbol(tape, read, number)
         metas[i] = meta.viewed(tuple(numbers[:rank]), tuple(numbers[rank:]))
     return metas
 
@@ -76,23 +78,42 @@ def _resized(descriptor: Any, shape: list[int], strides: list[int]) -> Any:
     return copy
 
 
-def _spell(tape: Tape, symbolic: Any, plain: Any) -> str:
-    """Return an expression for a value that planning gave."""
+def _spell_items(tape: Tape, symbolic: Sequence[Any], plain: Sequence[Any]) -> str | None:
+    """Spell a sequence's items, with one name for each run of constants, or return None if all are constant."""
+    pairs = zip(symbolic, plain, strict=True)
+    items = [None if ours is theirs else _spell(tape, ours, theirs) for ours, theirs in pairs]
+    if not any(items):
+        return None
+    text, start = "", 0
+    for item, group in itertools.groupby(items):
+        run = plain[start : (start := start + len([*group]))]
+        if item:
+            text += f"{item}, " * len(run)
+        else:
+            text += f"*{tape.constant(run)}, " if len(run) > 1 else f"{tape.constant(run[0])}, "
+    return text
+
+
+def _spell(tape: Tape, symbolic: Any, plain: Any) -> str | None:
+    """Return an expression for a value that planning gave, or None if `plain` does for every length."""
     kind = type(symbolic)
     if kind is Symbol:
         _require_equal(symbolic.value, plain)
-        return tape.spell(symbolic)
-    if kind in (list, tuple) and symbolic is not plain:
-        items = "".join([f"{_spell(tape, *pair)}, " for pair in zip(symbolic, plain, strict=True)])
-        return f"[{items}]" if kind is list else f"({items})"
-    if kind is TensorMeta:
-        return "None"  # each call puts an address there
+        return symbolic.variable and spell(tape, symbolic)
+    if kind in (list, tuple):
+        items = _spell_items(tape, symbolic, plain)
+        return items and (f"[{items}]" if kind is list else f"({items})")
     if isinstance(getattr(symbolic, "base", None), TensorMeta):
         _require_equal(symbolic.block_shape, plain.block_shape)
-        layout = _spell(tape, (symbolic.shape, symbolic.strides), (plain.shape, plain.strides))
-        return f"resized({tape.spell(plain)}, *{layout})"
-    _require_equal(symbolic, plain)
-    return tape.spell(plain)
+        layout = _spell_items(tape, (symbolic.shape, symbolic.strides), (plain.shape, plain.strides))
+        return layout and f"resized({tape.constant(plain)}, {layout})"
+    if kind is not TensorMeta:  # each call puts an address in the place of one
+        _require_equal(symbolic, plain)
+    return None
+
+
+def _spell_arguments(tape: Tape, symbolic: Sequence[Any], plain: Sequence[Any]) -> str:
+    return _spell_items(tape, symbolic, plain) or f"*{tape.constant(plain)}"
 
 
 def _fixed(layouts: Sequence[Sequence[Any]]) -> list[list[Any]]:
@@ -110,16 +131,17 @@ def write_formula(
         _require_same_kernel(*pair)
     parts = launch_parts(traced, options, dry=False, twins=twins)
     _require_equal(parts.form, plain.form)
-    layouts = _spell(tape, (parts.shapes, parts.strides), (plain.shapes, plain.strides))
-    values = _spell(tape, (parts.spans, None, *parts.values), (plain.spans, None, *plain.values))
+    layouts = _spell_arguments(tape, (parts.shapes, parts.strides), (plain.shapes, plain.strides))
+    values = _spell_arguments(tape, (parts.spans, None, *parts.values), (plain.spans, None, *plain.values))
     distinct = ", ".join(f"t{i}" for i in plain.form.distinct)
     body = [
-        *call_code.guards(plain.form),
-        *tape.lines,
-        f"return bind(layout_guard([{distinct}], *{layouts}), *{values})",
+        "if not fits(same_layout, tensors): return False",
+        *(f"t{i} = tensors[{i}]" for i in plain.form.given),
+        *tape.lines(),
+        f"return bind(layout_guard([{distinct}], {layouts}), {values})",
     ]
-    names: dict[str, Any] = {**tape.constants, "bind": binder(plain.form), "layout_guard": compat.layout_guard}
-    names["resized"] = _resized
+    names: dict[str, Any] = {**tape.constants, "bind": binder(plain.form), "fits": call_code.guard(plain.form)}
+    names |= {"layout_guard": compat.layout_guard, "resized": _resized}
     names["same_layout"] = compat.layout_guard(plain.tensors, _fixed(parts.shapes), _fixed(parts.strides))
     exec(compile("\n    ".join(["def formula(tensors):", *body]), f"<formula of {call.op.name}>", "exec"), names)
     return names["formula"]
@@ -148,10 +170,9 @@ class Formulas:
         kind = tuple([(meta.position, len(meta.shape), meta.dtype) for meta in call.given])
         axes = {(meta.position, i): n for meta in call.given for i, n in enumerate(meta.shape + meta.strides)}
         first, varying = self._seen.setdefault(kind, (axes, set()))
-        has_varied = bool(varying)
         varying.update([axis for axis, number in axes.items() if number != first[axis]])
         self._credit = min(self._credit + EARNED_BY_MISS, MAX_FORMULAS)
-        if has_varied and self._credit >= 1:
+        if varying and self._credit >= 1:
             self._credit -= 1
             with contextlib.suppress(Exception):  # a family may do what no symbol can, and is then planned each time
                 formula = write_formula(call, parts, options, overrides, varying)

@@ -2,7 +2,6 @@
 """Gluon's names, under one spelling for every supported Triton."""
 
 import functools
-import operator
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from floorline.kernels.runtime import compat
 from floorline.kernels.runtime.tensor_meta import TensorMeta, contiguous_strides
 
+# Where two names are tried, Triton has renamed the function.
 jit, constexpr_function = gluon.jit, gluon.constexpr_function
 async_copy, mma_v2 = ampere.async_copy, ampere.mma_v2
 fence_async_shared, mbarrier, tma = hopper.fence_async_shared, hopper.mbarrier, hopper.tma
@@ -52,8 +52,7 @@ def tma_descriptor(tensor: TensorMeta, *block: int) -> Any:
     """Return a TMA descriptor over bytes or 16-bit floats, with the swizzle that wgmma wants."""
     shape, strides, dtype = tensor.shape, tensor.strides, tensor.dtype
     assert strides[-1] == 1 and 0 not in shape, f"{tensor.name}: TMA needs contiguous rows, and no empty axis"
-    stride_bits = dtype.itemsize * functools.reduce(operator.or_, strides[:-1], 0)
-    assert not tensor.misalignment and stride_bits % 16 == 0, "TMA needs 16 bytes"
+    assert not (tensor.misalignment or any(each * dtype.itemsize % 16 for each in strides[:-1])), "TMA needs 16 bytes"
     descriptor = compat.rebased(_checked_descriptor(dtype, block, len(shape)), tensor)
     descriptor.shape, descriptor.strides = [*shape], [*strides]
     return descriptor
