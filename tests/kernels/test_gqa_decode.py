@@ -270,6 +270,15 @@ def test_a_short_call_needs_no_merge_and_a_long_ragged_one_is_balanced():
     assert not chosen(64, 4096, lengths="full").longest_first and not chosen(64, 128, lengths="limit").longest_first
 
 
+@pytest.mark.parametrize(("batch", "changes"), [(1, False), (4, False), (16, True), (40, False)])
+def test_even_lengths_spare_one_wave_the_search_for_long_sequences(batch, changes):
+    q, cache = (torch.empty(batch, *n, 128, dtype=torch.bfloat16, device="meta") for n in ((32,), (2304, 8)))
+    call = functools.partial(ops.gqa_decode, q, cache, cache, torch.empty(batch, dtype=torch.int32, device="meta"))
+    calls = record_calls(lambda: (call(), call(even_lengths=True)), dry=True)
+    usual, even = (planner.default(each.problem, H100) for each in calls)
+    assert (even != usual) == changes == (usual.longest_first and not even.longest_first)
+
+
 def test_splits_fill_the_gpu_and_no_more():
     def splits(batch, context):
         problem = planner.Problem(batch, context, 8, 4, 128, paged=False, int8=False, aligned=True)

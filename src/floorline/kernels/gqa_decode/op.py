@@ -34,6 +34,7 @@ def gqa_decode(
     workspace: Tensor | None = None,
     first_key: Tensor | None = None,
     softcap: float | None = None,
+    even_lengths: bool = False,
 ) -> Any:
     """Attention of each sequence's newest tokens over its cache. Returns `output`, or `(output, lse)`.
 
@@ -61,6 +62,8 @@ def gqa_decode(
             may hold anything.
         first_key: [B]. A sequence's keys before this one are hidden and never read, as left padding needs.
         softcap: the scaled scores s become `softcap * tanh(s / softcap)`. The sink is not capped.
+        even_lengths: a hint that the sequences are about equally long, so that a small batch does not look for long
+            ones to cut. If they are not, the call is slower, and still right.
 
     A query that sees no key gets zeros, and an `lse` of -inf (or its sink). Index tensors are int32 or int64. Inputs
     may have any strides but the last, so a cache stored as [B, Hkv, capacity, D] goes in as `cache.transpose(1, 2)`.
@@ -68,7 +71,7 @@ def gqa_decode(
     """
     output, lse = (None, None) if out is None else split_out(out, 2)
     inputs = (q, k_cache, v_cache, seq_lens, k_scale, v_scale, page_table, kv_indptr, kv_indices, sink, dropped)
-    options = (sm_scale, window, softcap, bool(return_lse), bool(lse_base2))
+    options = (sm_scale, window, softcap, bool(return_lse), bool(lse_base2), bool(even_lengths))
     output, lse, _ = _OP([*inputs, first_key, output, lse, workspace], options)[-3:]
     return (output, lse) if return_lse else output
 
@@ -80,12 +83,14 @@ def _check(args: plan.Args) -> None:
     checks.check_call(args, args.q.shape[0])
 
 
-def _problem(args: plan.Args) -> plan.Problem:
+def _problem(args: plan.DecodeArgs) -> plan.Problem:
     checks.check_outputs(args)
     batch, (_, _, kv_heads, size), dtype = args.q.shape[0], args.k_cache.shape, args.k_cache.dtype
     sizes = (batch, checks.expected_context(args, batch), kv_heads, math.prod(args.q.shape[1:-1]) // kv_heads, size)
     paged = bool(checks.page_numbers(args))
     lengths = "mean" if args.kv_indptr else "limit" if args.seq_lens or args.first_key else "full"
+    if args.even_lengths and lengths != "full":
+        lengths = "even"
     return plan.Problem(*sizes, paged, dtype == torch.int8, checks.is_aligned(args), dtype == checks.FP8, lengths)
 
 
@@ -134,7 +139,7 @@ def _keys_read(args: plan.Args) -> int:
 
 _OP = Op(
     name="gqa_decode",
-    arguments=plan.Args,
+    arguments=plan.DecodeArgs,
     outputs=("output", "lse"),
     check=_check,
     output_specs=checks.output_specs,

@@ -52,6 +52,12 @@ class Args(Arguments[T]):
     lse_base2: bool
 
 
+class DecodeArgs(Args[T]):
+    """With what `gqa_prefill` does not share."""
+
+    even_lengths: bool
+
+
 @dataclass(frozen=True)
 class Problem:
     length: int  # sequences
@@ -64,6 +70,7 @@ class Problem:
     aligned: bool  # the addresses and strides of the caches and their scales are divisible by 16
     fp8: bool = False
     # "full" if each sequence has `context` keys. Else only the device knows, and that is their "limit" or "mean".
+    # "even" is a limit of lengths that the caller says are about equal.
     lengths: str = "full"
 
     @property
@@ -155,6 +162,8 @@ def _balancing_pays(problem: Problem, device: Device) -> bool:
     if problem.lengths == "full" or not 1 < problem.length <= MAX_COHORT * (2**16 - 1):  # the grid's limit
         return False
     if problem.length <= MAX_SPLIT_BATCH and programs <= sms // 3:
+        return False
+    if problem.lengths == "even" and programs <= sms:  # more waves gain from the balanced plans' stages
         return False
     # A mean bounds no sequence. But one wave of short ones is so quick that looking would be felt.
     one_wave = sms // 3 < programs <= sms

@@ -105,7 +105,7 @@ class Int8KVCache:
             raise ValueError(f"k: is on {k.device}, but the cache is on {self.k_codes.device}")
         APPEND([k, v, counts, *[getattr(self, name) for name in _TENSORS], None], ())
 
-    def attend(self, q: Tensor, *, cu_seqlens: Tensor | None = None, **options: Any) -> Any:
+    def attend(self, q: Tensor, *, cu_seqlens: Tensor | None = None, even_lengths: bool = False, **options: Any) -> Any:
         """Attend from the codes, for the queries of the newest tokens, with the options of `gqa_decode`.
 
         `q` is [batch, Hq, D] or [batch, T, Hq, D], and more than 8 tokens go to `gqa_prefill`. With `cu_seqlens`, it
@@ -116,7 +116,7 @@ class Int8KVCache:
             return gqa_prefill(q, self.k_codes, self.v_codes, cu_seqlens, self.seq_lens, **held, **options)
         if isinstance(q, Tensor) and q.ndim == 4 and q.shape[1] > MAX_DECODED:
             return self._attend_batched(q, **options)
-        return gqa_decode(q, self.k_codes, self.v_codes, self.seq_lens, **held, **options)
+        return gqa_decode(q, self.k_codes, self.v_codes, self.seq_lens, even_lengths=even_lengths, **held, **options)
 
     def _attend_batched(self, q: Tensor, out: Any = None, **options: Any) -> Any:
         batch, tokens = q.shape[:2]
