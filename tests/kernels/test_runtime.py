@@ -21,7 +21,7 @@ from support.kernels import DEVICE, kernel
 from support.modes import unusual_modes
 from support.paths import ROOT
 
-from floorline import ops
+from floorline import ops, step_ops
 from floorline.hardware.datasheet import require_gpu
 from floorline.hardware.device import A100, H100, from_datasheet
 from floorline.kernels.gemm import op as gemm_op
@@ -84,6 +84,14 @@ def test_the_interpreter_gets_no_plan_that_needs_ptx_even_for_a_gpus_tensors(mon
     for interpreting in (False, True):
         monkeypatch.setattr(compat, "interpreting", lambda interpreting=interpreting: interpreting)
         assert plan_choice.choose_plan(rmsnorm_op._OP, None, problem, H100, Overrides())[0].pdl != interpreting
+
+
+def test_an_ordinary_launch_differs_only_in_not_starting_early(not_interpreting):
+    (usual,) = planned(H100, lambda: ops.gemm(BIG[:1], BIG)).launches()
+    with step_ops.ordinary_launches():
+        (ordinary,) = planned(H100, lambda: ops.gemm(BIG[:1], BIG)).launches()
+    assert usual.options["launch_pdl"] and ordinary.options == {**usual.options, "launch_pdl": False}
+    assert (ordinary.kernel, ordinary.grid) == (usual.kernel, usual.grid)
 
 
 def test_an_old_gpu_gets_the_reference_and_a_warning(not_interpreting):

@@ -1,5 +1,6 @@
 """A pass through a decoder's blocks: a prompt's, or one token's for each sequence."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -105,11 +106,9 @@ def run_blocks(x: Tensor, stores: Stores, tokens: Tokens, products: PromptProduc
             x = products.add(_delta_net(x, block.mixer_norm, store, tokens, products), block.mixer.output, x)
         else:
             attended = _attention(x, block.mixer_norm, store, tokens, products)
-            if isinstance(products, StepProducts) and isinstance(block.mlp, Mlp):
-                # An ordinary launch, which changes nothing but keeps the products from starting beside `gqa_decode`.
-                # With launches overlapping all through a layer, it took 34 to 60 us longer. Experts break that chain.
-                attended[:1, :1].mul_(1)
-            x = products.add(attended, block.mixer.output, x)
+            # Products that start beside `gqa_decode` slow the whole layer, unless experts break the chain of overlaps.
+            with step_ops.ordinary_launches() if isinstance(block.mlp, Mlp) else contextlib.nullcontext():
+                x = products.add(attended, block.mixer.output, x)
         if isinstance(block.mlp, Mlp):
             x = products.add(products.swiglu(x, block.mlp_norm, block.mlp), block.mlp.down, x)
         else:

@@ -94,7 +94,7 @@ class Step:
         products = passes.StepProducts() if len(self.ids) <= passes.MAX_FUSED_ROWS else passes.PromptProducts()
         for span in self._spans:
             span.seq_lens.add_(1)
-        tokens = Tokens(*passes.rotary_angles(decoder, self.positions), is_step=True)
+        tokens = Tokens(*passes.rotary_angles(decoder, self.positions), is_step=True, even_lengths=self.shown is None)
         self.positions += 1
         x = passes.run_blocks(passes.embed(decoder, self.ids), self.stores, tokens, products)
         products.head(x, decoder.norm, decoder.head, self.logits)

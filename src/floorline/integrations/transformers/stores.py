@@ -43,6 +43,7 @@ class Tokens(NamedTuple):
     sin: Tensor
     padding: Padding | None = None  # in a prefill
     is_step: bool = False
+    even_lengths: bool = False  # in a step with no padding
 
 
 class Span(NamedTuple):
@@ -61,6 +62,10 @@ def _norms(layer: Attention) -> dict[str, Any]:
 
 def _rope(layer: Attention, q: Tensor, k: Tensor, tokens: Tokens, **cache: Any) -> tuple[Tensor, Tensor]:
     return step_ops.rope(q, k, tokens.cos, tokens.sin, **_norms(layer), **cache)
+
+
+def _decode_options(layer: Attention, tokens: Tokens) -> dict[str, Any]:
+    return {"sink": layer.sink, "sm_scale": layer.scale, "window": layer.window, "even_lengths": tokens.even_lengths}
 
 
 def _prefill(layer: Attention, q: Tensor, k: Tensor, v: Tensor, padding: Padding | None) -> Tensor:
@@ -127,9 +132,7 @@ class KVStore:
         q, _ = _rope(mixer, q, k, tokens, v=v, k_cache=keys, v_cache=values, seq_lens=span.seq_lens)
         if span.page_table is not None:
             keys, values = keys.flatten(0, 1)[:, None], values.flatten(0, 1)[:, None]
-        return ops.gqa_decode(
-            q, keys, values, **span._asdict(), sink=mixer.sink, sm_scale=mixer.scale, window=mixer.window
-        )
+        return ops.gqa_decode(q, keys, values, **span._asdict(), **_decode_options(mixer, tokens))
 
     def advance(self, tokens: int, is_step: bool = False) -> None:
         """Show the layer the tokens that a pass has written."""
@@ -192,7 +195,7 @@ class Int8Store:
         assert self._codes is not None
         with torch.inference_mode():
             q = step_ops.rope_int8(q, k, tokens.cos, tokens.sin, v=v, cache=self._codes, **_norms(mixer))
-        return self._codes.attend(q, sink=mixer.sink, sm_scale=mixer.scale, window=mixer.window)
+        return self._codes.attend(q, **_decode_options(mixer, tokens))
 
     def _extend(self, q: Tensor, k: Tensor, v: Tensor, padding: Padding | None) -> Tensor:
         """Attend from the codes, but a prompt to its own keys, and padding at the end to a dequantised copy."""

@@ -16,6 +16,7 @@ class Overrides(NamedTuple):
     observer: Callable[[Any], None] | None = None  # gets each PlannedCall
     dry: bool = False  # check and plan, but launch nothing
     device: Device | None = None  # plan for this device, whichever the tensors are on
+    overlap: bool = True  # a call's first kernel may start before the one before it has ended
 
 
 OVERRIDES: ContextVar[Overrides | None] = ContextVar("floorline_overrides", default=None)
@@ -28,6 +29,11 @@ def override(**changes: Any) -> Iterator[None]:
         yield
     finally:
         OVERRIDES.reset(token)
+
+
+def ordinary_launches() -> contextlib.AbstractContextManager[None]:
+    """Have each op call in a `with` block start only once the kernel before has left every SM."""
+    return override(overlap=False)
 
 
 def use(implementation: Implementation) -> contextlib.AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """Checking and planning one call of an op."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class PlannedCall:
     device: Device
     plan: Any  # None for the reference
     cacheable: bool  # the same layout will always get this plan
+    overlap: bool = True
 
     @property
     def implementation(self) -> str:
@@ -43,7 +44,10 @@ class PlannedCall:
     def launches(self) -> list[Launch]:
         if self.plan is None:
             return []
-        return [each for each in self.op.launches(self.problem, self.plan, self.args) if all(each.grid)]
+        launches = [each for each in self.op.launches(self.problem, self.plan, self.args) if all(each.grid)]
+        if launches and not self.overlap:
+            launches[0] = replace(launches[0], options={**launches[0].options, "launch_pdl": False})
+        return launches
 
 
 def _describe(op: OpContract[Any], tensors: Tensors) -> list[TensorMeta | None]:
@@ -91,7 +95,8 @@ def plan_call(
     problem, tensors_on = op.problem(args), tensors[0].device
     device = overrides.device or device_info(tensors_on)
     plan, cacheable = choose_plan(op, args, problem, device, overrides, tensors_on)
-    call = PlannedCall(op, tensors, args, [*filter(None, metas)], missing, problem, device, plan, cacheable)
+    given = [*filter(None, metas)]
+    call = PlannedCall(op, tensors, args, given, missing, problem, device, plan, cacheable, overrides.overlap)
     needed = call.workspace_bytes
     if workspace := metas[-1]:
         workspace.require(["bytes"], [torch.uint8])
