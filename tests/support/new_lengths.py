@@ -64,6 +64,8 @@ def model_calls(n):
         "decode": partial(ops.gqa_decode, empty(2, 1, 32, 128), keys, values),
         "prompt": partial(ops.attention, q, k, v, causal=True),
         "turn": partial(ops.attention, empty(2, 40, 32, 128), keys, values, causal=True),
+        "prompts": partial(ops.attention, *(empty(4, n, heads, 128) for heads in (32, 8, 8)), causal=True),
+        "gemm": partial(ops.gemm, empty(n, 4096), empty(4096, 4096)),
         "rmsnorm": partial(ops.rmsnorm, empty(n, 4096), empty(4096)),
         "stride": partial(ops.rmsnorm, empty(4, 4096 + n)[:, :4096], empty(4096)),
         "rope": partial(step_ops.rope, q, k, angles, angles, v=v, k_cache=empty(*k.shape), v_cache=empty(*k.shape)),

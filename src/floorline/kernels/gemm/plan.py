@@ -10,6 +10,7 @@ from floorline.kernels.gemm.tiling import DEPTH, MAX_COLUMNS, MAX_SPLIT_COLUMNS,
 from floorline.kernels.parts.gemv_warps import gemv_warps
 from floorline.kernels.planning import ceil_div, next_power_of_2
 from floorline.kernels.runtime.arguments import Arguments, T
+from floorline.kernels.runtime.untraced import untraced
 
 
 class Args(Arguments[T]):
@@ -201,6 +202,7 @@ def portable(problem: Problem, device: Device) -> Plan:
     return _portable_plans(problem, device)[0]
 
 
+@untraced
 def default(problem: Problem, device: Device) -> Plan:
     if gemv := _gemv(problem, device):
         return gemv[0]

@@ -29,6 +29,7 @@ from floorline.kernels.planning import ceil_div
 from floorline.kernels.runtime.gluon import tma_descriptor
 from floorline.kernels.runtime.launch import Launch, constant_argument
 from floorline.kernels.runtime.tensor_meta import TensorMeta
+from floorline.kernels.runtime.untraced import untraced
 
 SECTION_BYTES = 16 * 2**20  # of keys and values. Each half of L2 keeps its own copy, so 25 MB is all that it holds
 MEAN_REGISTERS = {64: 232, 128: 168, 192: 128}  # of a CTA's threads, by its rows
@@ -165,6 +166,11 @@ def _descriptor(meta: TensorMeta | None, tokens: int, heads: int, C: Config) -> 
     return tma_descriptor(meta.viewed(*as_bthd(meta)), 1, tokens, heads, C.row_bytes // 2)
 
 
+@untraced
+def _largest_divisor(units: int, most: int) -> int:
+    return next(count for count in range(most, 0, -1) if units % count == 0)
+
+
 def _section(problem: Problem, plan: Plan) -> int:
     """Return how many packs of heads have keys and values that stay in L2 together."""
     keys = min(problem.keys, 2 * ceil_div(problem.keys, problem.batch)) if problem.packed else problem.keys
@@ -176,7 +182,7 @@ def _section(problem: Problem, plan: Plan) -> int:
         if is_uneven(problem) or (shared and is_sloped(problem) and tiling(problem, plan).tiles > plan.programs):
             return units
     most = min(units, kv_heads * problem.group // plan.pack, 2**12)
-    return next(count for count in range(most, 0, -1) if units % count == 0)
+    return _largest_divisor(units, most)
 
 
 def streaming_launches(problem: Problem, plan: Plan, call: Call) -> list[Launch]:

@@ -24,7 +24,7 @@ from floorline.kernels.gemm.hopper.schedule import Schedule, schedule
 from floorline.kernels.gemm.matrices import Matrices
 from floorline.kernels.gemm.plan import Plan, Problem
 from floorline.kernels.parts import ptx, ptx_cluster, ptx_gemm
-from floorline.kernels.runtime import gluon
+from floorline.kernels.runtime import gluon, untraced
 from floorline.kernels.runtime.gluon import gl, jit
 from floorline.kernels.runtime.launch import Launch
 from floorline.kernels.runtime.tensor_meta import TensorMeta
@@ -65,8 +65,11 @@ def _descriptor(matrix: TensorMeta, rows: int, ctas: int) -> Any:
     return descriptor
 
 
+_schedule = untraced.untraced(schedule)
+
+
 def launch(problem: Problem, plan: Plan, args: Matrices) -> Launch:
-    s = schedule(problem, plan)
+    s = _schedule(problem, plan)
     rows, columns = (args.B, args.A) if plan.swapped else (args.A, args.B)
     descriptors = (_descriptor(*box, plan.splits) for box in zip((rows, columns, columns), producer.BOXES, strict=True))
     result = Result(args.C, args.C.strides[0], args.bias, args.residual, args.residual and args.residual.strides[0])
