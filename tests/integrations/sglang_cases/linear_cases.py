@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -85,3 +86,52 @@ def test_the_output_head_gives_what_sglangs_does(calls, fp32):
     assert (calls.served, calls.declined) == (
         ({}, {"gemm, output head: fp32 logits": 1}) if fp32 else ({"gemm, output head": 1}, {})
     )
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_only_a_parameter_is_promised_to_be_constant(computed):
+    from floorline.kernels.runtime.planned_call import record_calls
+
+    layer = make_mlp().down_proj
+    holder = SimpleNamespace(weight=2 * layer.weight) if computed else layer
+    (call,) = record_calls(lambda: layer.quant_method.apply(holder, torch.ones(2, 96).bfloat16()))
+    assert call.args.constant_weights is not computed
+
+
+@pytest.fixture
+def small_prefills(monkeypatch):
+    monkeypatch.setattr("floorline.integrations.sglang.linear.LARGE", 96)
+    monkeypatch.setattr("floorline.integrations.sglang.linear.WHOLE_TILES", 16)
+
+
+@pytest.mark.usefixtures("small_prefills")
+@pytest.mark.parametrize(
+    ("tokens", "width", "served"), [(112, 96, True), (80, 96, False), (113, 96, False), (112, 64, False)]
+)
+def test_a_prefill_is_served_if_it_is_large_and_fills_its_tiles(calls, tokens, width, served):
+    method, x, weight = make_mlp().down_proj.quant_method, torch.randn(tokens, 96), torch.randn(width, 96)
+    x, weight = x.bfloat16(), weight.bfloat16()
+    assert_near(method.apply(SimpleNamespace(weight=weight), x), F.linear(x.double(), weight.double()))
+    assert (calls.served, calls.declined) == (({"gemm": 1}, {}) if served else ({}, {"gemm: over 64 tokens": 1}))
+
+
+@pytest.mark.usefixtures("small_prefills")
+@pytest.mark.parametrize(
+    ("tokens", "bias", "why_not"),
+    [(96, False, None), (8, False, "not a long prefill"), (96, True, "a bias or a gather")],
+)
+def test_a_long_prefills_queries_need_no_copy(calls, monkeypatch, tokens, bias, why_not):
+    from sglang.srt.models.llama import LlamaAttention
+
+    monkeypatch.setitem(sys.modules, "vllm._custom_ops", SimpleNamespace(rotary_embedding=None))  # imported on a CPU
+    attention = LlamaAttention(SimpleNamespace(), 256, 4, 2, bias=bias).bfloat16()
+    attention.rotary_emb.forward = attention.rotary_emb.forward_native
+    for weight in attention.parameters():
+        weight.data.normal_(std=0.1)
+    positions, x = torch.arange(tokens), torch.randn(tokens, 256).bfloat16()
+    ours = attention.forward_prepare_native(positions, x)
+    assert calls.declined == ({f"gemm, queries apart: {why_not}": 1} if why_not else {})
+    assert why_not or (calls.served == {"gemm, queries apart": 1} and ours[0].is_contiguous())
+    stock = inspect.unwrap(LlamaAttention.forward_prepare_native)(attention, positions, x)
+    for got, wanted in zip(ours, stock, strict=True):
+        assert_near(got, wanted.double())
