@@ -22,7 +22,10 @@ class Part(NamedTuple):
     measured: bool  # as no slower than SGLang's own code, in its engine on Hopper; only those are on by default
 
 
-PARTS = (Part("linear", True), *(Part(name, False) for name in ("gdn", "qsa", "mla", "router", "experts")))
+PARTS = (
+    *(Part(name, measured=True) for name in ("linear", "gdn", "qsa")),
+    *(Part(name, measured=False) for name in ("mla", "router", "experts")),
+)
 
 # Plugins load before SGLang sets up logging, where an INFO line would be lost.
 log = logging.getLogger("floorline.sglang")
