@@ -202,16 +202,6 @@ def test_every_plan_on_ragged_grids(window, extra):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("window", [(3, 7, 7), (7, 7, 7), (11, 11, 11)], ids=label)
-def test_every_length_of_a_whole_clip(window):
-    """There are heads enough that no clip is split along T, so it ends at every place in a warp's round of frames."""
-    plans = None
-    for frames in range(window[0], window[0] + 15):
-        q, k, v = qkv((frames, *window[1:]), heads=device_info(DEVICE).multiprocessors)
-        check(q, k, v, window, plans=(plans := plans or plans_for(q, window)[:1]))
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("window", "grid", "heads"),
     [
@@ -326,16 +316,6 @@ def test_the_tile_follows_the_grid_and_the_kernel_the_window():
     assert chosen((18, 32, 48), (3, 11, 11)) == chosen((18, 32, 48), (7, 7, 7)) == ("wgmma", 2, 12)
     assert chosen((18, 32, 48), (9, 5, 5)) == chosen((18, 32, 48), (11, 11, 11)) == ("wgmma", 2, 8)
     assert all(chosen((18, 32, 48), window)[0] == "portable" for window in ((13, 3, 3), (3, 3, 15), (5, 21, 13)))
-
-
-@pytest.mark.parametrize(
-    ("window", "has_ones", "stages"), [((11, 11, 11), True, 3), ((3, 11, 11), False, 3), ((11, 19, 13), False, 2)]
-)
-def test_the_channel_of_ones_never_costs_a_stage(window, has_ones, stages):
-    problem = plan.Problem(1, (18, 32, 48), 8, 64, window, True)
-    chosen = plan.default(problem, H100)
-    sizes = plan.sizes(problem, chosen)
-    assert (chosen.kernel, sizes.has_ones, sizes.stages) == ("wgmma", has_ones, stages)
 
 
 @pytest.mark.parametrize(

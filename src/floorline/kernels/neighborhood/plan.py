@@ -19,7 +19,6 @@ GLUON_BYTES = 256  # of shared memory, in which `warp_specialize` passes its arg
 RERUN_FLAGS = 256  # a word for each of a CTA's work tiles; any further ones share them
 WGMMA_FRAMES = (8, 12)  # that it can hold at a time, which must exceed kt
 WGMMA_QUERIES = 192
-ONES_BYTES = 6 * 8 * VECTOR_BYTES  # of "wgmma": the two runs of 8 keys in one product start up to 5 runs apart
 MAX_BUFFER_BYTES = 225 * 1024  # of shared memory, which leaves room for the flags and barriers
 MMA_TILES = {64: ((16, 8), (4, 32)), 128: ((8, 8), (4, 16))}  # rows and columns by head size; each takes about as long
 START_FRAMES = {"mma": 1.0, "wgmma": 10}  # what starting a work tile costs, in frames of queries
@@ -79,7 +78,6 @@ class Sizes(NamedTuple):
     dtype: str  # as PTX spells it
     planes: int  # of 64 channels in a head
     optimistic: bool  # first tries the softmax without a maximum
-    has_ones: bool  # "wgmma" sums a row's probs by a 65th channel of ones, unless those would cost a stage
     shift: float  # that it then subtracts from every score, in base 2
     warps: int  # consumers
     frames: int  # of queries in a tile
@@ -93,7 +91,6 @@ class Sizes(NamedTuple):
     frame_bytes: int  # of one plane
     stage_bytes: int
     scratch_offset: int  # after the stages: the offset tables of "mma", or the queries and outputs of "wgmma"
-    ones_offset: int  # then any ones
     flags_offset: int  # then the rerun flags and the barriers
     smem_bytes: int
 
@@ -141,16 +138,14 @@ def sizes(problem: Problem, plan: Plan, dtype: str = "bf16") -> Sizes:
         stage_bytes, scratch_bytes, most_stages = 2 * frame_bytes, q_bytes, 4
     stages = max(2, min(most_stages, (MAX_BUFFER_BYTES - scratch_bytes) // stage_bytes))
     group_rows = max(1, math.isqrt(plan.programs * plan.columns // plan.rows) // (2 if plan.kernel == "mma" else 1))
-    ones_offset = stages * stage_bytes + scratch_bytes
-    has_ones = plan.kernel == "wgmma" and ones_offset + ONES_BYTES <= MAX_BUFFER_BYTES
-    flags_offset = ones_offset + has_ones * ONES_BYTES
+    flags_offset = stages * stage_bytes + scratch_bytes
     smem_bytes = ceil_div(flags_offset + 4 * RERUN_FLAGS + 16 * stages, VECTOR_BYTES) * VECTOR_BYTES
     optimistic = planes == 1 and (dtype == "bf16" or plan.kernel == "mma")
     shift = 0.0 if dtype == "bf16" else math.log2(math.prod(problem.window) / 2)  # so that scores of 0 sum to 2
     return Sizes(
-        *problem.window, dtype, planes, optimistic, has_ones, shift, plan.warps, plan.frames, plan.rows,
+        *problem.window, dtype, planes, optimistic, shift, plan.warps, plan.frames, plan.rows,
         plan.columns, PATCH // planes, group_rows, halo_rows, halo_columns, stages, frame_bytes, stage_bytes,
-        stages * stage_bytes, ones_offset, flags_offset, smem_bytes,
+        stages * stage_bytes, flags_offset, smem_bytes,
     )  # fmt: skip
 
 

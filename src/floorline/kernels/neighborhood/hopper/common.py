@@ -190,11 +190,11 @@ def full_barrier(kv_count, S: gl.constexpr):
 
 
 @jit
-def init_flags_and_barriers(S: gl.constexpr):
+def init_flags_and_barriers(FULL_ARRIVALS: gl.constexpr, S: gl.constexpr):
     thread = ptx.thread_index()
     ptx.st_shared_b32(ptx.shared_base() + S.flags_offset + 4 * thread, 0, thread < RERUN_FLAGS)
     if thread < S.stages:
-        ptx.mbarrier_init(full_barrier(thread, S), 128)
+        ptx.mbarrier_init(full_barrier(thread, S), FULL_ARRIVALS)
         ptx.mbarrier_init(full_barrier(thread, S) + 8, S.warps)
 
 

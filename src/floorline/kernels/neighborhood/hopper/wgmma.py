@@ -14,11 +14,8 @@ Keys are stored in bands of four rows, and within a band in strips of two column
 the rows that not every query sees, and any padding, so a few values hold the whole mask. A step is one band, of which
 both patches see all but one strip, so that their softmaxes end together.
 
-Where shared memory has room, the values get a 65th channel of ones, so that PV also sums each row's probs.
-
-Beside the barriers of common.py, named barriers 1 to 3 make the warpgroups issue their QK in turn. A warpgroup's
-own chain of steps then sets the time, so each branch in the loop over frames costs about 1%. A warpgroup also waits
-for its slowest warp, so an ended half's outputs stay in shared memory until all warps can store theirs at once.
+Beside the barriers of common.py, named barriers 1 to 3 make the warpgroups issue their products in turn. A warpgroup's
+own chain of steps then sets the time, so each branch in the loop over frames costs about 1%.
 
 Producer and consumers part at a plain branch: `warp_specialize` would compile the MMAs three times over, and spill.
 """
@@ -35,28 +32,26 @@ from floorline.kernels.neighborhood.hopper.common import Params, Strided, WorkTi
 from floorline.kernels.parts import ptx
 from floorline.kernels.parts.ptx import VECTOR, mad_wide, swizzle_128b
 from floorline.kernels.parts.softmax import rounded_product, update_max
-from floorline.kernels.runtime.gluon import gl, jit
+from floorline.kernels.runtime.gluon import constexpr_function, fence_async_shared, gl, jit
 
 STRIP = gl.constexpr(8 * VECTOR.value)  # bytes
-ONES_BYTES = gl.constexpr(plan.ONES_BYTES)
 
 
 class Row(NamedTuple):
     """The softmax of a thread's row of a half."""
 
-    t: Any  # the first frame of keys that it sees, from the work tile's start
-    row_sum: Any  # over the thread's own keys; unused beside a channel of ones
+    t: Any  # its frame, from the work tile's start, and so the first frame of keys that it sees
+    row_sum: Any  # over the thread's own keys
     row_max: Any  # only in the online softmax
     alpha: Any  # likewise: it rescales the sums from before the last step
 
 
 class Lane(NamedTuple):
-    """Where a thread copies a half's queries from, and its outputs to."""
+    """Where in global memory a thread copies a half's queries from, and its outputs to."""
 
     q: Any  # in the work tile's first frame
     out: Any
     frames: Any  # that it stores: none outside the grid
-    matrix: Any  # its `ldmatrix` and `stmatrix` address in the warp's buffer
 
 
 class Ending(NamedTuple):
@@ -67,17 +62,10 @@ class Ending(NamedTuple):
     row_sum: Any
 
 
-@jit
-def _first_kv_frame(work):
-    """Skip a clip's first frame of keys. Only the first queries see it, and it comes again while their half lives."""
-    return gl.where(work.t_start == 0, 1, 0)
-
-
-@jit
-def _write_ones(S: gl.constexpr):
-    ones, offset = gl.to_tensor(0x3F803F80 if S.dtype == "bf16" else 0x3C003C00), 16 * ptx.thread_index()
-    ptx.st_shared_v4(ptx.shared_base() + S.ones_offset + offset, (ones, ones, ones, ones), offset < ONES_BYTES)
-    ptx.fence_proxy_async()
+@constexpr_function
+def _runs_ahead(S):
+    """Return whether the producer goes on before a stage's copies have landed. Other windows were not measured."""
+    return S.kt == S.ky == S.kx == 11
 
 
 @jit
@@ -87,7 +75,7 @@ def _produce(work, kv_count, params, S: gl.constexpr):
     copy = common.partition_copy(work, params.k, params.v, S)
     first = 2 * copy.row + (copy.column >> 1)  # of the rows that this thread copies, and then every fourth
     target = copy.offset + swizzle_128b(2 * first + (copy.column & 1), ptx.thread_index())
-    for kv_frame in range(_first_kv_frame(work), work.t_end - work.t_start + S.kt - 1):
+    for kv_frame in range(work.t_end - work.t_start + S.kt - 1):
         stage = common.producer_acquire(kv_count, S)
         frame = copy.source + key_position(work.t_start, kv_frame, params.T, S.kt) * copy.stride_t
         left, lines = ptx.opaque(work.x) if S.halo_columns > 18 else work.x, ()
@@ -99,7 +87,13 @@ def _produce(work, kv_count, params, S: gl.constexpr):
             for band in gl.static_range(len(lines)):
                 source = mad_wide(lines[band], x, copy.stride_x)
                 ptx.cp_async_16(stage + target, (band * S.halo_columns // 2 + strip) * STRIP, source, True)
-        ptx.cp_async_mbarrier_arrive(common.full_barrier(kv_count, S))
+        if _runs_ahead(S):
+            ptx.cp_async_mbarrier_arrive(common.full_barrier(kv_count, S))
+        else:
+            ptx.cp_async_commit()
+            ptx.cp_async_wait()
+            fence_async_shared()
+            ptx.mbarrier_arrive(common.full_barrier(kv_count, S))
         kv_count += 1
     return kv_count
 
@@ -111,33 +105,34 @@ def _lane_of(patch, params, S: gl.constexpr):
     q = common.query_address(common.frame_address(params.q, patch, patch.t_start) + (lane & 7) * 16, y, x, params)
     target = mad_wide(common.frame_address(out, patch, patch.t_start) + (lane & 7) * 16, y, out.stride_y.to(gl.int32))
     frames = gl.where((y < params.Y) & (x < params.X), patch.t_end - patch.t_start, 0)
-    matrix = ptx.fresh(common.matrix_address(_buffer(S)[0], lane, 0))
-    return Lane(q, mad_wide(target, x, out.stride_x.to(gl.int32)), frames, matrix)
+    return Lane(q, mad_wide(target, x, out.stride_x.to(gl.int32)), frames)
 
 
 @jit
 def _buffer(S: gl.constexpr):
-    """Return the address of the warp's buffer, and the lane. Each half has 8 vectors: queries, then outputs."""
+    """Return the address of the warp's 8 vectors for queries, which 8 for outputs follow, and the lane."""
     thread = ptx.thread_index()
     return ptx.shared_base() + S.scratch_offset + (thread >> 5) * 16 * VECTOR, thread & 31
 
 
 @jit
-def _prefetch_q(own, t, length, params, S: gl.constexpr):
-    """Start copying both halves' queries. Past the work tile's last frame, that one is repeated."""
+def _prefetch_q(own, t, length, params, BUFFER: gl.constexpr, S: gl.constexpr):
+    """Start copying a half's queries. Past the work tile's last frame, that one is repeated."""
     buffer, lane = _buffer(S)
-    for i in gl.static_range(4):
+    for i in gl.static_range(2):
         source = own.q + min(t + i, length - 1).to(gl.uint32) * params.q.stride_t
-        common.cp_async_vectors(buffer + swizzle_128b(lane >> 3, lane), 4 * i, source, True)
+        common.cp_async_vectors(buffer + swizzle_128b(lane >> 3, lane), 8 * BUFFER + 4 * i, source, True)
     ptx.cp_async_commit()
 
 
 @jit
-def _load_q(matrix):
-    """Return a half's queries that were prefetched, as a word for each 8 channels."""
+def _load_q(BUFFER: gl.constexpr, S: gl.constexpr):
+    """Return the queries that were prefetched, as a word for each 8 channels."""
     ptx.cp_async_wait()
     ptx.sync_warp()
-    return ptx.ldmatrix_x4(matrix, 0, False) + ptx.ldmatrix_x4(matrix ^ 64, 0, False)
+    buffer, lane = _buffer(S)
+    first = ptx.ldmatrix_x4(common.matrix_address(buffer, lane, 0), 8 * BUFFER * VECTOR, False)
+    return first + ptx.ldmatrix_x4(common.matrix_address(buffer, lane, 1), 8 * BUFFER * VECTOR, False)
 
 
 @jit
@@ -157,47 +152,39 @@ def _last_kv_frame(t, length, S: gl.constexpr):
 
 
 @jit
-def _stage_half(sums, factor, matrix, HALF: gl.constexpr, S: gl.constexpr):
-    """Put a half's outputs in shared memory, and return zeros."""
+def _stage_outputs(sums, row_sum, HALF: gl.constexpr, S: gl.constexpr):
+    """Normalise a half's outputs into shared memory, and return zeros."""
+    buffer, lane = _buffer(S)
+    factor = ptx.rcp_approx(row_sum)
     for i in gl.static_range(2):
         words = ()
         for j in gl.static_range(8 * i, 8 * i + 8, 2):
             words += (ptx.cvt_x2(sums[j] * factor, sums[j + 1] * factor, S.dtype),)
-        ptx.stmatrix_x4(matrix ^ 64 * i, words)
+        ptx.stmatrix_x4(common.matrix_address(buffer + 8 * VECTOR, lane, i), words)
     ptx.comment(HALF)  # merging the two halves' branches would cost 100 moves
-    return (matrix & 1).to(gl.float32, bitcast=True)  # ptxas takes two moves for each constant zero
+    return ptx.zeros(16)
 
 
 @jit
-def _stage(acc, ending, own, ONLINE: gl.constexpr, S: gl.constexpr):
-    """Normalise a half's outputs into shared memory, as NaN if they need a rerun. Return `acc` without them."""
-    upper, lower = _half_of(acc, 0), _half_of(acc, 1)
-    row_sum = gl.where(ending.t & 2 == 0, upper[16], lower[16]) if S.has_ones else ending.row_sum
-    factor = ptx.rcp_approx(row_sum)
-    if not ONLINE:
-        factor = gl.where(common.is_out_of_range(common.distance_in_range(row_sum, S), S), math.nan, factor)
+def _store(acc, ending, own, work, params, ONLINE: gl.constexpr, S: gl.constexpr):
+    """Store a half's outputs, prefetch the queries that the other half takes next, and return `acc` without them."""
+    upper, lower, probe = _half_of(acc, 0), _half_of(acc, 1), 0
     if ending.t & 2 == 0:
-        zero = _stage_half(upper, factor, own.matrix, "upper", S)
-        upper = [zero for _ in upper]
+        upper = _stage_outputs(upper, ending.row_sum, "upper", S)
     else:
-        zero = _stage_half(lower, factor, own.matrix + 8 * VECTOR, "lower", S)
-        lower = [zero for _ in lower]
-    return _interleave(upper, lower, 2)
-
-
-@jit
-def _store(t, own, work, params, ONLINE: gl.constexpr, S: gl.constexpr):
-    """Copy both halves' outputs from shared to global memory."""
+        lower = _stage_outputs(lower, ending.row_sum, "lower", S)
     ptx.sync_warp()
+    _prefetch_q(own, _next_half(ending.t, S) + S.frames, work.t_end - work.t_start, params, 0, S)
     buffer, lane = _buffer(S)
-    frames, probe = (), 0
-    for i in gl.static_range(4):
-        frames += (ptx.ld_shared_v4(buffer + (swizzle_128b(lane >> 3, lane) ^ i % 2 * 64) + 4 * i * VECTOR),)
-    for i in gl.static_range(4):
-        ptx.st_global_cs_v4(own.out + (t + i).to(gl.uint32) * params.out.stride_t, frames[i], t + i < own.frames)
-        probe = common.spread_non_finite(frames[i], probe)
+    for i in gl.static_range(2):
+        words = ptx.ld_shared_v4(buffer + (swizzle_128b(lane >> 3, lane) ^ 64 * i) + (8 + 4 * i) * VECTOR)
+        target = own.out + (ending.t + i).to(gl.uint32) * params.out.stride_t
+        ptx.st_global_cs_v4(target, words, ending.t + i < own.frames)
+        probe = common.spread_non_finite(words, probe)
     if not ONLINE:
-        common.flag_out_of_range(work, common.is_non_finite(probe), S)
+        out_of_range = common.is_out_of_range(common.distance_in_range(ending.row_sum, S), S)
+        common.flag_out_of_range(work, out_of_range | common.is_non_finite(probe), S)
+    return _interleave(upper, lower, 2)
 
 
 @jit
@@ -271,15 +258,6 @@ def _softmax_step(upper, lower, scores, kv_frame, right, lane, scale, EDGE: gl.c
 
 
 @jit
-def _no_probs(lane, S: gl.constexpr):
-    """Return zeros that ptxas cannot write ahead of their branch."""
-    zero, probs = ptx.opaque(lane), ()
-    for _ in gl.static_range(S.kx + 3):
-        probs += (zero,)
-    return probs
-
-
-@jit
 def _rescale(acc, upper, lower):
     scaled = ()
     for i in gl.static_range(len(acc)):
@@ -289,9 +267,8 @@ def _rescale(acc, upper, lower):
 
 @jit
 def _keys(first_keys, slot, BAND: gl.constexpr, S: gl.constexpr):
-    """Return the descriptor of a band of a stage, given that of the first stage's first."""
-    START: gl.constexpr = BAND * S.halo_columns // 2 * STRIP
-    return first_keys + slot * wgmma_ptx.distance(S.stage_bytes) + wgmma_ptx.distance(START)
+    """Return the descriptor of a band of a stage, given that of the first stage's first. It counts in 16 bytes."""
+    return first_keys + slot * (S.stage_bytes // 16) + BAND * S.halo_columns // 2 * STRIP // 16
 
 
 @jit
@@ -328,20 +305,19 @@ def _consume(work, kv_count, params, ONLINE: gl.constexpr, S: gl.constexpr):
     right, turn, next_turn = ptx.vote_all(number > left), 1 + (warp >> 2), 1 + ((warp >> 2) + 1) % 3
     patch = WorkTile(work.batch, work.head, work.t_start, work.t_end, work.y, work.x + 2 * number, work.number)
     own = _lane_of(patch, params, S)
-    _prefetch_q(own, t, length, params, S)
-    upper_q, lower_q = _load_q(own.matrix), _load_q(own.matrix + 8 * VECTOR)
+    for i in gl.static_range(2):
+        _prefetch_q(own, t + 2 * i, length, params, i, S)
+    upper_q, lower_q = _load_q(0, S), _load_q(1, S)
     ptx.sync_warp()
-    _prefetch_q(own, t + S.frames, length, params, S)
-    first_t, stores = t, gl.to_tensor(S.frames + S.kt - 1)  # the frame of keys in which every half has been staged
-    upper, lower = _new_row(max(t + (lane >> 4), _first_kv_frame(work))), _new_row(t + 2 + (lane >> 4))
-    acc, probs = ptx.zeros(36 if S.has_ones else 32), ptx.zeros(S.kx + 3, gl.int32)
+    _prefetch_q(own, t + S.frames, length, params, 0, S)
+    upper, lower = _new_row(t + (lane >> 4)), _new_row(t + 2 + (lane >> 4))
+    acc, probs = ptx.zeros(32), ptx.zeros(S.kx + 3, gl.int32)
     ends, ending = _last_kv_frame(t, length, S), Ending(gl.to_tensor(-1), t, gl.to_tensor(0.0))
     # The stage and its phase are counted, since dividing kv_count would lengthen the chain by 3%.
     slot, phase = (kv_count % S.stages).to(gl.int32), (kv_count // S.stages & 1).to(gl.int32)
-    first_keys = wgmma_ptx.descriptor(ptx.shared_base() + left * STRIP, ptx.shared_base() + S.ones_offset)
-    barriers = common.full_barrier(0, S)
+    first_keys, barriers = wgmma_ptx.descriptor(ptx.shared_base() + left * STRIP), common.full_barrier(0, S)
     keys, empty, releases = _keys(first_keys, slot, BANDS - 1, S), common.full_barrier(0, S), gl.to_tensor(False)
-    for kv_frame in range(_first_kv_frame(work), length + S.kt - 1):
+    for kv_frame in range(length + S.kt - 1):
         ptx.mbarrier_wait(barriers + 16 * slot, phase)
         for band in gl.static_range(BANDS):
             keys_before, keys = keys, _keys(first_keys, slot, band, S)
@@ -349,38 +325,27 @@ def _consume(work, kv_count, params, ONLINE: gl.constexpr, S: gl.constexpr):
             wgmma_ptx.fence()
             scores = wgmma_ptx.qk(_interleave(upper_q, lower_q, 1), keys, 4 * (S.kx + 3), S.dtype)
             wgmma_ptx.commit()
-            ptx.named_barrier_arrive(next_turn, 256)
             # Probs that are left over cannot be rescaled, nor cheaply be carried into the next frame.
             acc, left_over = _issue_pv(acc, probs, keys_before, band == 1 and BANDS > 2 and not ONLINE, S)
-            scores = wgmma_ptx.wait(1, scores)
-            if (t <= kv_frame) & (kv_frame <= ends):  # or neither half sees this frame
-                upper, lower, band_probs = _softmax_step(
-                    upper, lower, scores, kv_frame, right, lane, params.scale, band == 0, ONLINE, S
-                )
-            else:
-                band_probs = _no_probs(lane, S)
-            probs = left_over + band_probs
+            ptx.named_barrier_arrive(next_turn, 256)
+            upper, lower, probs = _softmax_step(
+                upper, lower, wgmma_ptx.wait(1, scores), kv_frame, right, lane, params.scale, band == 0, ONLINE, S
+            )
+            probs = left_over + probs
             if ONLINE or band == 0 or band == BANDS - 1:
                 acc = wgmma_ptx.wait(0, acc)
             if band == 0:  # the frame before is done
                 ptx.mbarrier_arrive_if(empty, releases)
-                if (kv_frame == ending.kv_frame) | (kv_frame == stores):
-                    if kv_frame == ending.kv_frame:
-                        acc = _stage(acc, ending, own, ONLINE, S)
-                    if kv_frame == stores:
-                        _store(first_t, own, work, params, ONLINE, S)
-                        _prefetch_q(own, first_t + 2 * S.frames, length, params, S)
-                        first_t, stores = first_t + S.frames, stores + S.frames
+                if kv_frame == ending.kv_frame:
+                    acc = _store(acc, ending, own, work, params, ONLINE, S)
             if ONLINE:
                 acc = _rescale(acc, upper.alpha, lower.alpha)
         if kv_frame == ends:  # the half at frame t gives way
-            q, row_sum = _load_q(own.matrix + (t & 2) * 4 * VECTOR), gl.where(t & 2 == 0, upper.row_sum, lower.row_sum)
-            if not S.has_ones:
-                row_sum += ptx.shfl_xor(row_sum, 1)
-                row_sum += ptx.shfl_xor(row_sum, 2)
-            ending = Ending(kv_frame + 1, t, row_sum)
+            q, row_sum = _load_q(0, S), gl.where(t & 2 == 0, upper.row_sum, lower.row_sum)
+            row_sum += ptx.shfl_xor(row_sum, 1)
+            ending = Ending(kv_frame + 1, t, row_sum + ptx.shfl_xor(row_sum, 2))
             if t & 2 == 0:
-                upper_q, upper = q, _new_row(t + S.frames + (lane >> 4))
+                upper_q, upper = q, _new_row(upper.t + S.frames)
             else:
                 lower_q, lower = q, _new_row(lower.t + S.frames)
             t = _next_half(t, S)
@@ -391,11 +356,10 @@ def _consume(work, kv_count, params, ONLINE: gl.constexpr, S: gl.constexpr):
     acc = wgmma_ptx.wait(0, _issue_pv(acc, probs, keys, False, S)[0])
     ptx.mbarrier_arrive_if(empty, releases)
     if ending.kv_frame == length + S.kt - 1:
-        _stage(acc, ending, own, ONLINE, S)
+        _store(acc, ending, own, work, params, ONLINE, S)
     ptx.cp_async_wait()
-    _store(first_t, own, work, params, ONLINE, S)
     ptx.sync_warp()
-    return kv_count + length + S.kt - 1 - _first_kv_frame(work)
+    return kv_count + length + S.kt - 1
 
 
 @jit
@@ -443,9 +407,7 @@ def neighborhood_wgmma_kernel(
         Strided(v, v_b, v_t, v_y, v_x, v_h), Strided(out, o_b, o_t, o_y, o_x, o_h),
         T, Y, X, H, scale, plan.Schedule(one_shot_ctas, waves, last_wave, num_splits, split_frames),
     )  # fmt: skip
-    common.init_flags_and_barriers(S)
-    if S.has_ones:
-        _write_ones(S)
+    common.init_flags_and_barriers(128 if _runs_ahead(S) else 4, S)
     ptx.sync_cta()
     if ptx.vote_all(ptx.thread_index() >= 32 * S.warps):
         ptx.setmaxnreg_dec(32)

@@ -15,24 +15,15 @@ def _registers(first: int, count: int) -> str:
 
 
 @constexpr_function
-def distance(offset: int) -> int:
-    """Return what moves a descriptor on by `offset` bytes, and leaves its channels past 64 where they are."""
-    return offset // 16 * (1 - (1 << 16))
-
-
-@constexpr_function
 def _text(floats: int, steps: int, offset: int, gap: int, is_pv: bool, dtype: str) -> str:
     """Write `steps` products of depth 16. Those of QK overwrite the result; those of PV add, and transpose B."""
     a = floats * (1 + is_pv)  # the first operand of A
     high = 1 << 30 | gap // 16  # the descriptor's swizzle, and the distance from one run of vectors to the next
-    lines = ["{ .reg .b32 low, high; .reg .b64 b;"]
-    # The low word's top bits are 0. Taking them in hides that the high word is constant, or ptxas sets it each time.
-    # QK and PV take different bits, or they would share one register, from which each product would copy it.
-    lines.append(f"shr.u32 high, ${a + 4 * steps}, {30 + is_pv}; or.b32 high, high, {high};")
+    lines = ["{ .reg .b32 low; .reg .b64 b;"]
     for i in range(steps):
         start = offset + i * (2 * gap if is_pv else 32)
         lines += [
-            f"add.u32 low, ${a + 4 * steps}, {distance(start)}; mov.b64 b, {{low, high}};",
+            f"add.u32 low, ${a + 4 * steps}, {start // 16}; mov.b64 b, {{low, {high}}};",
             f"wgmma.mma_async.sync.aligned.m64n{2 * floats}k16.f32.{dtype}.{dtype} {_registers(0, floats)},",
             f"{_registers(a + 4 * i, 4)}, b, {int(is_pv or i > 0)}, 1, 1, {int(is_pv)};",
         ]
@@ -61,9 +52,9 @@ def _asm(TEXT: gl.constexpr, FLOATS: gl.constexpr, in_place, words):
 
 
 @jit
-def descriptor(address, rest):
-    """Return the low word of the descriptor of vectors at a warp-uniform address, with channels past 64 at `rest`."""
-    return (address & 0x3FFFF) >> 4 | (rest - address) >> 4 << 16
+def descriptor(address):
+    """Return the low word of the descriptor of the vectors at a warp-uniform address."""
+    return (address & 0x3FFFF) >> 4 | 64 << 16
 
 
 @jit

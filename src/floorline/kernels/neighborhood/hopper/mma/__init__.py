@@ -72,22 +72,22 @@ def _produce(work, kv_count, params, S: gl.constexpr):
 
 
 @jit
-def _walk_online(kv_count, warp, lane, work, params, S: gl.constexpr):
+def _walk(advance: gl.constexpr, kv_count, warp, lane, work, params, S: gl.constexpr):
     """Take a patch along its work tile's frames."""
     queue, length = (), work.t_end - work.t_start
     for i in gl.static_range(S.kt - 1):
-        queue = online.advance(queue, kv_count + i * S.planes, 0, warp, lane, work, params, True, False, S)
+        queue = advance(queue, kv_count + i * S.planes, 0, warp, lane, work, params, True, False, S)
     for i in range(S.kt - 1, length):
         count, t = kv_count + i * S.planes, work.t_start + i - S.kt + 1
-        queue = online.advance(queue, count, t, warp, lane, work, params, True, True, S)
+        queue = advance(queue, count, t, warp, lane, work, params, True, True, S)
     for i in gl.static_range(S.kt - 1):
         count, t = kv_count + (length + i) * S.planes, work.t_end + i - S.kt + 1
-        queue = online.advance(queue, count, t, warp, lane, work, params, False, True, S)
+        queue = advance(queue, count, t, warp, lane, work, params, False, True, S)
 
 
 @jit
 def _walk_with_full_queue(kv_count, warp, lane, work, params, S: gl.constexpr):
-    """Do `_walk_online` in a third of the code, with frames before and after the work tile's that are thrown away.
+    """Do an online `_walk` in a third of the code, with frames before and after the work tile's that are thrown away.
 
     It is for kernels that have the optimistic code too: what lies past the first 64 KiB is slow to fetch.
     """
@@ -112,9 +112,9 @@ def _consume(number, kv_count, params, ONLINE: gl.constexpr, S: gl.constexpr):
     elif ONLINE and S.optimistic:
         _walk_with_full_queue(kv_count, warp, lane, work, params, S)
     elif ONLINE:
-        _walk_online(kv_count, warp, lane, work, params, S)
+        _walk(online.advance, kv_count, warp, lane, work, params, S)
     elif optimistic.scores_are_small(kv_count, params.scale, S):
-        optimistic.walk(kv_count, warp, lane, work, params, S)
+        _walk(optimistic.advance, kv_count, warp, lane, work, params, S)
     else:
         stages = 0
     return stages
@@ -156,6 +156,6 @@ def neighborhood_mma_kernel(
         Strided(v, v_b, v_t, v_y, v_x, v_h), Strided(out, o_b, o_t, o_y, o_x, o_h),
         T, Y, X, H, scale, plan.Schedule(one_shot_ctas, waves, last_wave, num_splits, split_frames),
     )  # fmt: skip
-    common.init_flags_and_barriers(S)
+    common.init_flags_and_barriers(128, S)
     gl.warp_specialize([(_consumer, (params, S)), (_producer, (params, S))], [4], [24])
     smem._keep_alive()

@@ -28,7 +28,7 @@ class Half(NamedTuple):
 
 
 class BlockReader(NamedTuple):
-    fragments: Any  # a key block of K or V, as 4 words for each 16 channels
+    fragments: Any  # a key block of K or V, as the A operand for each 16 channels
     next_offset: Any  # read from the table one block ahead
     entry: Any  # the lane's first in the table
 
@@ -78,6 +78,15 @@ def write_offset_table(warp, tile, patch, params, S: gl.constexpr):
 
 
 @jit
+def read_plane(stage, offset, PLANE: gl.constexpr, IS_V: gl.constexpr, S: gl.constexpr):
+    """Load one plane of a key block, as the A operand for each 16 channels."""
+    fragments = ()
+    for i in gl.static_range(4):
+        fragments += (ptx.ldmatrix_x4(stage + offset ^ 32 * i, PLANE * S.frame_bytes, IS_V),)
+    return fragments
+
+
+@jit
 def block_mask(lane, BLOCK: gl.constexpr, HALF: gl.constexpr, S: gl.constexpr):
     """Return which of a thread's four scores count. At 7 x 7, all the key blocks have ten distinct predicates."""
     KEYS: gl.constexpr = key_blocks(S.ky, S.kx)[BLOCK]
@@ -91,8 +100,10 @@ def block_mask(lane, BLOCK: gl.constexpr, HALF: gl.constexpr, S: gl.constexpr):
 
 @jit
 def new_half(q):
-    lowest = gl.to_tensor(-math.inf)
-    return Half(q, ptx.zeros(2 * len(q)), ptx.zeros(2), (lowest, lowest))
+    acc, lowest = (), gl.to_tensor(-math.inf)
+    for _ in gl.static_range(len(q) // 2):
+        acc += (ptx.zeros(4),)
+    return Half(q, acc, ptx.zeros(2), (lowest, lowest))
 
 
 @jit
@@ -104,11 +115,28 @@ def load_half(buffer, lane, S: gl.constexpr):
 
 
 @jit
+def qk(q, k, scores, S: gl.constexpr):
+    """Add the products over one plane to a key block's scores."""
+    for i in gl.static_range(4):
+        scores = ptx.mma_m16n8k16(k[i], q[2 * i : 2 * i + 2], scores, S.dtype)
+    return scores
+
+
+@jit
+def pv(probs, v, acc, S: gl.constexpr):
+    """Add a key block's values to one plane of the sums."""
+    new_acc = ()
+    for i in gl.static_range(4):
+        new_acc += (ptx.mma_m16n8k16(v[i], probs, acc[i], S.dtype),)
+    return new_acc
+
+
+@jit
 def scale_acc(acc, even, odd):
     """Multiply by a factor for each of the thread's two queries."""
     scaled = ()
-    for i in gl.static_range(0, len(acc), 2):
-        scaled += (acc[i] * even, acc[i + 1] * odd)
+    for i in gl.static_range(len(acc)):
+        scaled += ((acc[i][0] * even, acc[i][1] * odd, acc[i][2] * even, acc[i][3] * odd),)
     return scaled
 
 
@@ -138,8 +166,8 @@ def store_half(half, buffer, S: gl.constexpr):
     out = scale_acc(half.acc, ptx.rcp_approx(even), ptx.rcp_approx(odd))
     for i in gl.static_range(2 * S.planes):
         words = ()
-        for j in gl.static_range(8 * i, 8 * i + 8, 2):
-            words += (ptx.cvt_x2(out[j], out[j + 1], S.dtype),)
+        for j in gl.static_range(2 * i, 2 * i + 2):
+            words += (ptx.cvt_x2(out[j][0], out[j][1], S.dtype), ptx.cvt_x2(out[j][2], out[j][3], S.dtype))
         ptx.stmatrix_x4_trans(common.matrix_address(buffer + i // 2 * 8 * VECTOR, lane, i % 2), words)
     return max(common.distance_in_range(even, S), common.distance_in_range(odd, S))
 

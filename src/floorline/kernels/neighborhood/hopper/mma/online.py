@@ -13,7 +13,7 @@ import math
 from dataclasses import dataclass
 
 from floorline.kernels.neighborhood.hopper import common
-from floorline.kernels.neighborhood.hopper.mma import block_ptx, halves
+from floorline.kernels.neighborhood.hopper.mma import halves
 from floorline.kernels.neighborhood.hopper.mma.halves import BlockReader, Half, key_blocks
 from floorline.kernels.parts import ptx
 from floorline.kernels.parts.ptx import VECTOR
@@ -42,12 +42,7 @@ def _read_ahead(reader, stage, STEP: gl.constexpr, IS_V: gl.constexpr, GROUP: gl
     """Load the STEP-th of a group's planes, if it has so many. They are counted block by block."""
     fragments, offset, entry = reader
     if len(GROUP.blocks) * S.planes > STEP:
-        if S.planes == 1:
-            fragments = block_ptx.load(stage + offset, IS_V * S.frame_bytes, IS_V)
-        else:  # the planes share their addresses, which `block_ptx.load` would find again for each
-            fragments = ()
-            for i in gl.static_range(4):
-                fragments += ptx.ldmatrix_x4(stage + offset ^ 32 * i, STEP % 2 * S.frame_bytes, IS_V)
+        fragments = halves.read_plane(stage, offset, IS_V if S.planes == 1 else STEP % 2, IS_V, S)
         if (STEP + 1) % S.planes == 0 and len(GROUP.blocks) * S.planes > STEP + 1:
             offset = ptx.ld_shared_u16(entry + 64 * GROUP.blocks[STEP // S.planes + 1])
     return BlockReader(fragments, offset, entry)
@@ -72,7 +67,7 @@ def _qk_group(frames, stage, warp, lane, never, GROUP: gl.constexpr, S: gl.const
             reader = _read_ahead(reader, stage, block * S.planes + plane + 1, 0, GROUP, S)
             for frame in gl.static_range(len(frames)):
                 q = Half(*frames[frame]).q[8 * plane : 8 * plane + 8]
-                scores += (block_ptx.qk(q, k, partial[frame] if plane else ptx.zeros(4), S.dtype),)
+                scores += (halves.qk(q, k, partial[frame] if plane else ptx.zeros(4), S),)
         if block + 1 < len(GROUP.blocks):
             ptx.scheduling_barrier(never, stage)
         blocks += (scores,)
@@ -124,8 +119,8 @@ def _pv_group(frames, probs, stage, warp, lane, never, GROUP: gl.constexpr, S: g
             reader = _read_ahead(reader, stage, block * S.planes + plane + 1, 1, GROUP, S)
             for frame in gl.static_range(len(before)):
                 q, acc, row_sum, row_max = before[frame]
-                added = block_ptx.pv(probs[frame][block], v, acc[16 * plane : 16 * plane + 16], S.dtype)
-                frames += (Half(q, acc[: 16 * plane] + added + acc[16 * plane + 16 :], row_sum, row_max),)
+                added = halves.pv(probs[frame][block], v, acc[4 * plane : 4 * plane + 4], S)
+                frames += (Half(q, acc[: 4 * plane] + added + acc[4 * plane + 4 :], row_sum, row_max),)
     ptx.scheduling_barrier(never, stage)
     return frames
 

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from floorline.kernels.neighborhood.hopper import common
-from floorline.kernels.neighborhood.hopper.mma import block_ptx, halves
+from floorline.kernels.neighborhood.hopper.mma import halves
 from floorline.kernels.neighborhood.hopper.mma.halves import BlockReader, Half, key_blocks
 from floorline.kernels.parts import ptx
 from floorline.kernels.parts.ptx import VECTOR, swizzle_128b
@@ -40,7 +40,7 @@ def _new_reader(warp, lane, IS_V: gl.constexpr, S: gl.constexpr):
 @jit
 def _read_block(reader, stage, BLOCK: gl.constexpr, IS_V: gl.constexpr, S: gl.constexpr):
     offset = reader.next_offset
-    fragments = block_ptx.load(stage + offset, IS_V * S.frame_bytes, IS_V)
+    fragments = halves.read_plane(stage, offset, IS_V, IS_V, S)
     if len(key_blocks(S.ky, S.kx)) > BLOCK + 1:
         offset = ptx.ld_shared_u16(reader.entry + 64 * (BLOCK + 1))
     return BlockReader(fragments, offset, reader.entry)
@@ -53,7 +53,7 @@ def _softmax_pv(half, scores, mask, v, scale, S: gl.constexpr):
     for i in gl.static_range(4):
         masked += (gl.fma(scores[i], scale, gl.where(mask[i], 0.0 - S.shift, -math.inf)),)
     probs, row_sum = halves.exp_and_sum(masked, half.row_sum, S)
-    return Half(half.q, block_ptx.pv(probs, v, half.acc, S.dtype), row_sum, half.row_max)
+    return Half(half.q, halves.pv(probs, v, half.acc, S), row_sum, half.row_max)
 
 
 @jit
@@ -65,8 +65,7 @@ def _attend(queue, kv_count, stage, warp, lane, scale, S: gl.constexpr):
     that passes at once divides the code.
     """
     STEPS: gl.constexpr = _steps(S.ky, S.kx)
-    # Under one predicate, ptxas would branch round two neighbouring stores.
-    never, nor = halves.opaque_false(lane, scale), halves.opaque_false(lane + 32, scale)
+    never = halves.opaque_false(lane, scale)
     k, v, next_scores = _new_reader(warp, lane, 0, S), _new_reader(warp, lane, 1, S), ()
     for step in gl.static_range(-1, len(STEPS)):
         scores, next_scores = next_scores, ()
@@ -75,7 +74,7 @@ def _attend(queue, kv_count, stage, warp, lane, scale, S: gl.constexpr):
                 k = _read_block(k, stage, STEPS[step + 1].block, 0, S)
             for i in gl.static_range(0, len(queue), 2):
                 q = Half(*queue[i + STEPS[step + 1].half]).q
-                next_scores += (block_ptx.qk(q, k.fragments, ptx.zeros(4), S.dtype),)
+                next_scores += (halves.qk(q, k.fragments, ptx.zeros(4), S),)
         if step >= 0:
             if STEPS[step].loads:
                 v = _read_block(v, stage, STEPS[step].block, 1, S)
@@ -85,7 +84,7 @@ def _attend(queue, kv_count, stage, warp, lane, scale, S: gl.constexpr):
                     new += (_softmax_pv(Half(*queue[i]), scores[i // 2], mask, v.fragments, scale, S),)
                     ptx.st_shared_v2(stage, Half(*new[i // 2]).row_sum, never)
                 if step > 0 and i == len(queue) - 2 + STEPS[step - 1].half:
-                    ptx.st_shared_b32(stage, Half(*queue[i]).acc[12], nor)
+                    ptx.st_shared_b32(stage, Half(*queue[i]).acc[3][0], never)
             # In one assignment, since Triton walks the whole of a tuple in each.
             queue = [new[i // 2] if i % 2 == STEPS[step].half else queue[i] for i in (0, 1, 2, 3, 4, 5)[: len(queue)]]
             if S.kx <= 5 and step == len(STEPS) // 2 - 1:
@@ -94,61 +93,25 @@ def _attend(queue, kv_count, stage, warp, lane, scale, S: gl.constexpr):
 
 
 @jit
-def _load_frame(stage, S: gl.constexpr):
-    buffer, lane = halves.q_buffer(stage, ptx.warp_index(), S), ptx.thread_index() & 31
-    return halves.load_half(buffer, lane, S), halves.load_half(buffer + 8 * VECTOR, lane, S)
-
-
-@jit
-def _store_frame(frame, stage, t, work, params, S: gl.constexpr):
-    ptx.sync_warp()
-    buffer = halves.q_buffer(stage, ptx.warp_index(), S)
-    upper = halves.store_half(Half(*frame[0]), buffer, S)
-    lower = halves.store_half(Half(*frame[1]), buffer + 8 * VECTOR, S)
-    common.flag_out_of_range(work, common.is_out_of_range(max(upper, lower), S), S)
-    halves.store_patch(buffer, t, work, params, True, S)
-
-
-@jit
-def _walk_middle(queue, kv_count, warp, lane, work, params, S: gl.constexpr):
-    """Push and pop a frame of queries for each frame of keys."""
-    for i in range(S.kt - 1, work.t_end - work.t_start):
-        stage = common.consumer_wait(kv_count + i, S)
-        full = _attend(queue + _load_frame(stage, S), kv_count + i, stage, warp, lane, params.scale, S)
-        _store_frame(full[:2], stage, work.t_start + i - S.kt + 1, work, params, S)
-        common.consumer_release(kv_count + i, S)
-        queue = full[2:]
+def advance(queue, kv_count, t, warp, lane, work, params, PUSH: gl.constexpr, POP: gl.constexpr, S):
+    """Consume one frame of keys. `t` is the frame of the queries that are popped."""
+    stage = common.consumer_wait(kv_count, S)
+    if PUSH:
+        buffer, fresh_lane = halves.q_buffer(stage, ptx.warp_index(), S), ptx.thread_index() & 31
+        queue += (halves.load_half(buffer, fresh_lane, S), halves.load_half(buffer + 8 * VECTOR, fresh_lane, S))
+    queue = _attend(queue, kv_count, stage, warp, lane, params.scale, S)
+    if POP:
+        ptx.sync_warp()
+        buffer = halves.q_buffer(stage, ptx.warp_index(), S)
+        upper, lower = (
+            halves.store_half(Half(*queue[0]), buffer, S),
+            halves.store_half(Half(*queue[1]), buffer + 8 * VECTOR, S),
+        )
+        common.flag_out_of_range(work, common.is_out_of_range(max(upper, lower), S), S)
+        halves.store_patch(buffer, t, work, params, True, S)
+        queue = queue[2:]
+    common.consumer_release(kv_count, S)
     return queue
-
-
-@jit
-def walk(kv_count, warp, lane, work, params, S: gl.constexpr):
-    """Take a patch along its work tile's frames. Filling and draining share their code, to compile sooner.
-
-    At kt = 3 the five phases hold 1, 2, 3, 2 and 1 frames of queries. A lone frame is in both places of the queue.
-    """
-    if S.kt == 1:
-        _walk_middle((), kv_count, warp, lane, work, params, S)
-    else:
-        queue = ()
-        for _ in gl.static_range(4):
-            queue += (halves.new_half(ptx.zeros(8, gl.int32)),)
-        for phase in range(5):
-            if phase == 2:
-                queue = _walk_middle(queue, kv_count, warp, lane, work, params, S)
-            else:
-                count = kv_count + gl.where(phase < 2, phase, work.t_end - work.t_start + phase - 3)
-                stage = common.consumer_wait(count, S)
-                if phase < 2:
-                    queue = queue[:2] + _load_frame(stage, S)
-                if phase & 1 == 0:
-                    lone = _attend(queue[2:], count, stage, warp, lane, params.scale, S)
-                    queue = lone + lone
-                else:
-                    queue = _attend(queue, count, stage, warp, lane, params.scale, S)
-                if phase > 2:
-                    _store_frame(queue[:2], stage, work.t_end + phase - 5, work, params, S)
-                common.consumer_release(count, S)
 
 
 @jit
@@ -156,8 +119,7 @@ def scores_are_small(kv_count, scale, S: gl.constexpr):
     """Guess from 8 queries and 16 keys of a work tile's first frame whether its softmax can do without a maximum."""
     stage, lane = common.consumer_wait(kv_count, S), ptx.opaque_lane()
     key = (lane >> 2 & 3) % S.ky * S.halo_columns + (lane & 3) % S.kx
-    k = block_ptx.load(stage + swizzle_128b(key, lane >> 4), 0, False)
-    q = halves.load_half(halves.q_buffer(stage, ptx.warp_index(), S), lane, S).q
-    scores = block_ptx.qk(q, k, ptx.zeros(4), S.dtype)
+    k = halves.read_plane(stage, swizzle_128b(key, lane >> 4), 0, 0, S)
+    scores = halves.qk(halves.load_half(halves.q_buffer(stage, ptx.warp_index(), S), lane, S).q, k, ptx.zeros(4), S)
     largest = gl.maximum(gl.maximum(scores[0].abs(), scores[1].abs()), gl.maximum(scores[2].abs(), scores[3].abs()))
     return common.all_small(largest * scale, S)
