@@ -83,7 +83,7 @@ class Signature:
     touched: Callable[[Axes], Axes] = lambda axes: {}  # for axes that a call reads only part of, how much
     cost: Callable[[Axes], Work] | None = None  # where the bytes that a call moves are not its tensors' sizes
     sampled: bool = False  # whether its case has a `sample`, by which large shapes are checked
-    label: str = ""  # its row in the README's scoreboard, where that is not `name`; starts with the public op's name
+    label: str = ""  # finds its row of the README's table, where `name` does not; starts with the public op's name
     # Axes that size no tensor and that a definition may leave out, such as how uneven its lengths are
     optional_axes: Mapping[str, str] = field(default_factory=dict)
 
