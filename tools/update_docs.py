@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from floorline.errors import InputError
@@ -80,28 +80,38 @@ def _pooled(name: str, summaries: Sequence[Summary]) -> Summary:
     return Summary(name, summaries[0].solution, summaries[0].device, shapes)
 
 
+def _pooled_by_title(summaries: Sequence[Summary], titles: Mapping[str, str], order: Iterable[str]) -> list[Summary]:
+    """Pool the definitions that share a title. One that has no title keeps its name, and follows the others."""
+    rows: dict[str, list[Summary]] = {title: [] for title in order}
+    for each in summaries:
+        rows.setdefault(titles.get(each.name, each.name), []).append(each)
+    return [_pooled(title, members) for title, members in rows.items() if members]
+
+
+def _label(definition: Builtin) -> str:
+    return definition.signature.label or definition.signature.name
+
+
 def row_title(definition: Builtin) -> str:
-    label = definition.signature.label or definition.signature.name
+    label = _label(definition)
     row = ROWS.get(label) or ROWS.get(label.partition(",")[0])
     return row[0] if row else label
 
 
 def _model_headline(summaries: Sequence[Summary]) -> str:
-    """Tabulate the definitions, pooled by row. One that has no row in `ROWS` follows the others."""
     titles, models = {each.name: row_title(each) for each in registry.models()}, dict(ROWS.values())
-    rows: dict[str, list[Summary]] = {title: [] for title in models}
-    for each in summaries:
-        rows.setdefault(titles.get(each.name, each.name), []).append(each)
-    return markdown.headline([_pooled(title, members) for title, members in rows.items() if members], models)
+    return markdown.headline(_pooled_by_title(summaries, titles, models), models)
 
 
 def _builtin_totals(summaries: Sequence[Summary]) -> str:
-    whole = _pooled("built-in", summaries)
+    """Give the whole set's tally, and then each op's."""
+    whole, labels = _pooled("built-in", summaries), {each.name: _label(each) for each in registry.builtins()}
     tally = [f"{whole.standings[word]} {word}" for word in ("won", "tied", "lost")]
     tally += [f"**{count} {word}**" for word in ("failed", "skipped") if (count := whole.counts[word])]
     return (
         f"The kernels were tuned on a second set of shapes, the built-in set{columns.mark(whole)}.\n"
-        f"Its tally is {', '.join(tally)}, and its worst speedup is {ratio(whole.worst_speedup)}."
+        f"Its tally is {', '.join(tally)}, and its worst speedup is {ratio(whole.worst_speedup)}.\n\n"
+        + markdown.scoreboard(_pooled_by_title(summaries, labels, sorted(labels.values())))
     )
 
 

@@ -37,6 +37,7 @@ def test_only_the_blocks_are_rewritten(root):
     readme, performance, limits, _ = ((root / name).read_text() for name in docs.REQUIRED)
     assert readme.startswith("Before model-headline.\n<!--") and readme.endswith("end -->\nAfter builtin-totals.\n")
     assert "3 won, 0 tied, 1 lost, **1 failed**, **1 skipped**, and its worst speedup is 0.50.\n" in readme
+    assert "| beta | rival | 2/2 | 1.00 | **0.50** | 0.37 | 1 | 0 | **1** |\n" in readme
     assert "H100 80GB HBM3: 6 shapes of 4 built-in definitions\n" in limits
     for text in ("| beta | rival | 2/2 | 1.00 |", "abc123", "torch 2.11.0", "| outside | rival | 1/1 | 3.00 |"):
         assert text in performance
